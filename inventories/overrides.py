@@ -6,6 +6,7 @@ file would hold, so they pass the same checks. None removes the file's value.
 
 from __future__ import annotations
 
+import json
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
@@ -39,6 +40,14 @@ def parse_override(text: str) -> tuple[str, object]:
             if isinstance(unquoted := parse_document(value, source).value or "", str):
                 return key, str(unquoted)
     return key, _with_nones(key, Bare(value))
+
+
+def format_override(key: str, value: object) -> str:
+    """The `KEY=VALUE` that `parse_override` reads as this key and value."""
+    plain = f"{key}={'' if value is None else value}"
+    if isinstance(value, str | None) and parse_override(plain) == (key, value):
+        return plain
+    return f"{key}={json.dumps(value, ensure_ascii=False)}"
 
 
 def as_json(overrides: Mapping[str, object]) -> dict[str, Any]:

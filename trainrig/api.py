@@ -108,11 +108,12 @@ class Project:
         keep: bool = False,
         preflight: bool = True,
         reclaim_after: Duration | None = None,
+        label: str | None = None,
     ) -> Run:
         from trainrig.jobs.lifecycle import LaunchOptions
         from trainrig.workflows.run import run
 
-        options = JobOptions(words(command), resume, new_code, wait=wait)
+        options = JobOptions(words(command), resume, new_code, wait=wait, label=label)
         reclaim = None if reclaim_after is None else seconds(reclaim_after, "--reclaim-after")
         return Run(self._context, *run(self._context, options, LaunchOptions(keep, preflight), reclaim))
 
@@ -140,12 +141,20 @@ class Project:
         setup: bool = True,
         interactive: bool = False,
         profile: bool = False,
+        label: str | None = None,
     ) -> Run:
         """`interactive` joins this process's standard input and output to the job's terminal."""
         from trainrig.workflows.train import train
 
         options = JobOptions(
-            words(command), resume, new_code, setup, wait, interactive=interactive, profile=profile
+            words(command),
+            resume,
+            new_code,
+            setup,
+            wait,
+            interactive=interactive,
+            profile=profile,
+            label=label,
         )
         return Run(self._context, *train(self._context, options))
 
@@ -302,10 +311,11 @@ def run(
     *,
     resume: str | None = None,
     keep: bool = False,
+    label: str | None = None,
     **options: Unpack[Options],
 ) -> Run:
     """Launches, trains through reclaims, fetches and tears down."""
-    return Project(inventory, **options).run(command, resume=resume, keep=keep).check_fetched()
+    return Project(inventory, **options).run(command, resume=resume, keep=keep, label=label).check_fetched()
 
 
 def connect(name: str | None = None, **options: Any) -> Cluster:

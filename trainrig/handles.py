@@ -188,6 +188,7 @@ class Cluster:
         new_code: bool = False,
         overrides: Mapping[str, object] | None = None,
         profile: bool = False,
+        label: str | None = None,
     ) -> Run:
         """Pushes, sets up if stale, runs the job and fetches. `wait=False` returns once it has started."""
         from trainrig.jobs.spec import JobOptions
@@ -199,7 +200,7 @@ class Cluster:
             self._context.emit(event)
 
         context = replace(self._context, emit=emit, hosts=host_names(hosts), overrides=overrides or {})
-        options = JobOptions(words(command), resume, new_code, wait=wait, profile=profile)
+        options = JobOptions(words(command), resume, new_code, wait=wait, profile=profile, label=label)
         return Run(self._context, *train(context, options)).check_fetched()
 
     @OwnPackages()

@@ -7,7 +7,7 @@ import pytest
 
 from inventories.errors import InventoryError
 from inventories.loader import load_inventory, parse_inventory
-from inventories.overrides import as_json, parse_override
+from inventories.overrides import as_json, format_override, parse_override
 
 FILE = """provider: aws
 machines: {type: g5.xlarge, regions: [us-east-1], count: 3, tags: &shared {A: b}}
@@ -112,3 +112,19 @@ def test_a_mistake_names_the_override(texts, expected):
 def test_a_mistake_in_the_file_still_names_the_file(body):
     with pytest.raises(InventoryError, match=r"^f:2: machines"):
         with_set("machines.count=2", file=f"provider: aws\n{body}")
+
+
+@pytest.mark.parametrize(
+    ("key", "value"),
+    [
+        ("machines.count", "2"),
+        ("machines.type", ["g5.xlarge", "it's"]),
+        ("machines.gpu", None),
+        ("machines", {"count": "2", "gpu": None}),
+        ("cloud.profile", "null"),
+        ("cloud.profile", "'quoted' é"),
+        ("job.env.A", "[as typed]"),
+    ],
+)
+def test_a_formatted_override_reads_back_the_same(key, value):
+    assert parse_override(format_override(key, value)) == (key, value)

@@ -3,6 +3,7 @@
 import json
 import shutil
 import sys
+from dataclasses import asdict
 from pathlib import Path
 
 import boto3
@@ -12,6 +13,7 @@ from provision import ledger
 from tests.support import chain
 from tests.support.spot import CLOUDS
 from tests.trainer.runs import job, sample, signalled, train
+from trainrig.results.runs import RunFolder
 
 STORED = Path(__file__).with_name("8071493")
 
@@ -65,7 +67,8 @@ def test_a_run_folder_opens_whole_and_resumes_with_its_own_code(rig, released):
     rig.write("chain.py", Path(chain.__file__).read_text())
     stored = old(rig, released, "run", "--json", "--", "python", "chain.py", 45).json
     assert holds(rig("pull", "--json").json["runs"][0], {"status": "succeeded", "fetched": True})
-    assert holds({**rig.record, "folder": stored["folder"]}, stored)
+    opened = asdict(RunFolder(rig.latest).read())
+    assert stored["format"] == 1 and holds({**opened, "folder": stored["folder"]}, stored | {"format": 2})
     assert "[host-0] step 45" in rig("logs").stdout
     rig.write("chain.py", "raise SystemExit('the run must keep its own code')")
     assert "[host-0] from 40" in rig("run", "--resume", "latest", "--", "python", "chain.py", 50).stdout

@@ -26,12 +26,15 @@ def test_run_fetches_another_run_before_it_removes_the_cluster(rig):
 def test_the_printed_resume_command_starts_another_attempt(rig, spot):
     spot.inventory()
     rig.write("job.sh", SAVES)
-    rig("run", "--rehearse", "--detach", "--", "sh", "job.sh")
+    flags = "--gpu", "A10G", "--budget", "9", "--name", "mine", "--env", "KEPT=by the run", "--label", "a try"
+    rig("run", "--rehearse", "--detach", *flags, "--", "sh", "job.sh")
     rig.start("logs", "--follow").shows("started\n").kill()
     hint = rig("stop").text.partition("Continue it with: ")[2].splitlines()[0].split()[1:]
-    assert hint == ["run", "--provider", "aws", "--rehearse", "--resume", rig.record["id"]]
+    overrides = ["--set", "machines.gpu=A10G", "--set", "limits.budget=9", "--name", "mine"]
+    assert hint == ["run", "--provider", "aws", *overrides, "--rehearse", "--resume", rig.record["id"]]
     rig.write("job.sh", "cat $TRAINRIG_OUTPUT/ckpt")
     assert "[host-0] saved" in rig(*hint, "--new-code").text
+    assert (rig.record["label"], rig.record["cluster"]) == ("a try", "mine")
     spot.assert_empty()
 
 

@@ -33,6 +33,7 @@ _HELP = {
     "interactive": "Give the job your terminal, so that breakpoint() works. Ctrl-] detaches.",
     "detach": "Return as soon as the job has started.",
     "resume": "Continue this run (an id, or 'latest') from its checkpoint, with its own code.",
+    "label": "A few words that tell this run from others in `runs`.",
     "new_code": "With --resume: use the project as it is now.",
     "set": "KEY=VALUE: override an inventory key, such as limits.lifetime=2h. Repeatable.",
     "gpu": "Short for --set machines.gpu=..., such as T4 or A10G:4.",

@@ -18,7 +18,7 @@ def choose_job(
 ) -> tuple[JobSpec, RunFolder | None]:
     """With `resume`, also the run, with all of its earlier results fetched."""
     if not options.resume:
-        return new_spec(context, inventory, options.command), None
+        return new_spec(context, inventory, options.command, options.label), None
     run = find_run_anywhere(context, options.resume, inventory)
     spec = resumed_spec(context, inventory, run, options)
     if (record := run.read()).attempts and not record.fetched:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 
 from inventories.errors import TrainrigError
@@ -11,6 +12,7 @@ from remote.agent.protocol import Terminal
 from trainrig.cluster.workspace import Workspace, read_workspace
 from trainrig.context import Context
 from trainrig.results.code import load_code, save_code
+from trainrig.results.git import git_state
 from trainrig.results.record import RunRecord
 from trainrig.results.runs import RunFolder, create_run, new_run_id, readable_records
 
@@ -25,6 +27,7 @@ class JobOptions:
     wait: bool = True
     interactive: bool = False
     profile: bool = False
+    label: str | None = None
 
     def __post_init__(self) -> None:
         if self.new_code and not self.resume:
@@ -41,6 +44,8 @@ class JobSpec:
     """For the first host of an interactive job."""
     profile: bool = False
     """Trace a Keras script's first `fit`."""
+    label: str | None = None
+    """Unset, a resumed run keeps its own."""
 
     @property
     def inventory(self) -> Inventory:
@@ -54,10 +59,12 @@ def is_trainer(command: Sequence[str], workspace: Workspace) -> bool:
     return tuple(command[:1]) == ("trainrig-trainer",)
 
 
-def new_spec(context: Context, inventory: Inventory, command: Sequence[str]) -> JobSpec:
+def new_spec(
+    context: Context, inventory: Inventory, command: Sequence[str], label: str | None = None
+) -> JobSpec:
     if not (command := command or inventory.job.command):
         raise TrainrigError("There is nothing to run.", "Set `job.command`, or give a command after `--`.")
-    return JobSpec(read_workspace(context, inventory), tuple(command))
+    return JobSpec(read_workspace(context, inventory), tuple(command), label=label)
 
 
 def resumed_spec(context: Context, inventory: Inventory, run: RunFolder, options: JobOptions) -> JobSpec:
@@ -77,7 +84,8 @@ def resumed_spec(context: Context, inventory: Inventory, run: RunFolder, options
         context.note(
             f"This computer has no copy of the code of run {run.id}, so the project is used as it is."
         )
-    return JobSpec(read_workspace(context, inventory, code), options.command or tuple(record.command))
+    command = options.command or tuple(record.command)
+    return JobSpec(read_workspace(context, inventory, code), command, label=options.label)
 
 
 def save_spec(
@@ -86,9 +94,13 @@ def save_spec(
     """Creates the run or reopens it. The spec that is returned reads its code from the run's snapshot."""
     earlier = next((earlier for earlier, _ in readable_records(context.project)), None)
     run = run or create_run(context.project, RunRecord(new_run_id(), list(spec.command)))
+    git = None
     if new_code or not (run.private / "code.json").exists():
-        code = save_code(run, spec.workspace.code, earlier)
+        with ThreadPoolExecutor(1) as pool:
+            git = pool.submit(git_state, context.project)
+            code = save_code(run, spec.workspace.code, earlier)
         spec = replace(spec, workspace=replace(spec.workspace, code=code))
     with run.edit() as record:
         record.command, record.inventory = list(spec.command), spec.inventory.model_dump(mode="json")
+        record.label, record.git = spec.label or record.label, git.result() if git else record.git
     return run, spec

@@ -171,7 +171,9 @@ def _record_attempt(
         record.versions = {**(stack.versions if stack else {}), "trainrig": __version__}
         if cluster:
             note_run(cluster, run.id)
-            record.inventory_file = read_metadata(cluster).inventory or None
+            metadata = read_metadata(cluster)
+            record.inventory_file = metadata.inventory or None
+            record.overrides = {**metadata.overrides, **group.context.overrides}
             rented = record.managed and record.managed.owns(cluster)
             record.paying_since.setdefault(cluster.id, 0 if rented else began + cluster.clock_offset)
     run.make_latest()

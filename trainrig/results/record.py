@@ -9,11 +9,14 @@ from typing import Any
 
 from provision.cluster import Cluster
 
-FORMAT = 1
+FORMAT = 2
+"""Format 1 has no `label`, `params`, `grid`, `git`, `overrides`, `devices` or queued status."""
 
 
 class Status(str, Enum):
     PREPARING = "preparing"
+    QUEUED = "queued"
+    """Waiting its turn in a host's queue."""
     RUNNING = "running"
     SUCCEEDED = "succeeded"
     FAILED = "failed"
@@ -40,6 +43,8 @@ class Attempt:
     """Where this attempt begins in each host's log file."""
     status: Status = Status.RUNNING
     exit_code: int | None = None
+    devices: dict[str, list[int]] = field(default_factory=dict)
+    """Each host's card numbers. Empty when the job took whole hosts."""
 
     def task(self, run_id: str) -> str:
         """Its folder on a host."""
@@ -59,6 +64,13 @@ class Claim:
 
     def owns(self, cluster: Cluster) -> bool:
         return cluster.id != self.was_up
+
+
+@dataclass(frozen=True)
+class GitState:
+    commit: str
+    dirty: bool
+    """The project had changed or untracked files."""
 
 
 @dataclass
@@ -90,10 +102,20 @@ class RunRecord:
     """For each cluster, by its clock. Zero when the run rented it."""
     attempts: list[Attempt] = field(default_factory=list)
     managed: Claim | None = None
+    label: str | None = None
+    params: dict[str, str] = field(default_factory=dict)
+    """A grid's values for this trial, as typed."""
+    grid: str | None = None
+    """The id that a grid's trials share."""
+    git: GitState | None = None
+    overrides: dict[str, Any] = field(default_factory=dict)
+    """What `--set` and its short forms changed in the inventory, for a resume on new machines."""
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> RunRecord:
         typed: dict[str, Any] = {
+            "format": FORMAT,
+            "git": GitState(**data["git"]) if data.get("git") else None,
             "status": Status(data["status"]),
             "attempts": [Attempt(**{**each, "status": Status(each["status"])}) for each in data["attempts"]],
             "managed": Claim(**data["managed"]) if data.get("managed") else None,

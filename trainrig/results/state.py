@@ -11,7 +11,7 @@ from inventories.errors import TrainrigError
 from trainrig.results.outcome import RunOutcome
 from trainrig.results.record import Attempt, RunRecord, Status, add_to_timeline
 
-ENDED = frozenset(Status) - {Status.PREPARING, Status.RUNNING}
+ENDED = frozenset(Status) - {Status.PREPARING, Status.QUEUED, Status.RUNNING}
 
 
 class Trigger(Enum):

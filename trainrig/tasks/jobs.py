@@ -28,6 +28,7 @@ def train(
     json: bool = False,
     interactive: bool = False,
     profile: bool = False,
+    label: str | None = None,
     command: Sequence[str] = (),
 ) -> int:
     """Set up if stale, push, run the job, stream its logs and fetch its results.
@@ -47,6 +48,7 @@ def train(
             setup=not no_setup,
             interactive=interactive,
             profile=profile,
+            label=label,
         )
     )
 
@@ -116,6 +118,7 @@ def run(
     reclaim_after: str | None = None,
     json: bool = False,
     name: str | None = None,
+    label: str | None = None,
     command: Sequence[str] = (),
 ) -> int:
     """Launch, train and remove, recovering from reclaims.
@@ -131,6 +134,7 @@ def run(
         keep=keep,
         preflight=not no_preflight,
         reclaim_after=reclaim_after,
+        label=label,
     )
     return _finish(ended)
 

@@ -7,6 +7,7 @@ from dataclasses import asdict
 from pathlib import Path
 
 from inventories.durations import format_duration
+from inventories.overrides import format_override
 from inventories.providers import REGISTRY
 from provision.cluster import Cluster
 from trainrig.cluster.select import cluster_with_id
@@ -117,9 +118,18 @@ def resume_command(record: RunRecord, on_new_machines: bool) -> str:
     file = Path(record.inventory_file or record.provider)
     by_name = not record.inventory_file or file.parent.name == "inventories"
     where = ["--provider", file.stem] if by_name else ["--inventory", short_path(file)]
-    return output.command(
-        shlex.join(["run", *where, *["--rehearse"] * record.rehearsal, "--resume", record.id])
-    )
+    flags = [*where, *_override_flags(record), *["--rehearse"] * record.rehearsal]
+    return output.command(shlex.join(["run", *flags, "--resume", record.id]))
+
+
+def _override_flags(record: RunRecord) -> list[str]:
+    """A run keeps its own `stack` and `job`, so those need no repeating."""
+    return [
+        word
+        for key, value in record.overrides.items()
+        if key.partition(".")[0] not in ("stack", "job")
+        for word in (("--name", value) if key == "name" else ("--set", format_override(key, value)))
+    ]
 
 
 def _reattach_command(run: RunFolder) -> str:
