@@ -22,8 +22,9 @@ from trainrig.context import Context
 from trainrig.errors import Unfetched
 from trainrig.events import RunFetched
 from trainrig.formats import printable, short_path
+from trainrig.jobs.copying import size_limit
 from trainrig.jobs.finalise import attach
-from trainrig.jobs.follow import FETCH_NOW, STOP_GRACE_SECONDS, FollowOptions, size_limit
+from trainrig.jobs.follow import FETCH_NOW, STOP_GRACE_SECONDS, FollowOptions
 from trainrig.jobs.select import adopt_runs
 from trainrig.results.outcome import RunOutcome
 from trainrig.results.record import Status

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import re
 import threading
 import time
 from collections.abc import Callable
@@ -14,16 +13,17 @@ from typing import TYPE_CHECKING
 from inventories.errors import TrainrigError
 from inventories.retry import Backoff, retry
 from remote.agent import extra_files, jobs, outputs
-from remote.agent.protocol import SIZE_LIMIT, TaskState
+from remote.agent.protocol import TaskState
 from remote.errors import HostKeyRefused, LoginRefused, Unreachable
 from remote.session import Session
 from remote.ssh.connection import stall_seconds
 from remote.sync.snapshots import TooLarge, Unreadable
 from remote.tasks import LogReader
-from trainrig.cluster.connect import LOGIN_ERRORS, ConnectionGroup, MachineLost
+from trainrig.cluster.connect import ConnectionGroup, MachineLost
 from trainrig.context import Context
 from trainrig.events import Output
 from trainrig.formats import printable
+from trainrig.jobs.copying import BackgroundCopier, OutputCopier, size_limit
 from trainrig.results.outcome import HostOutcome
 from trainrig.results.runs import RunFolder
 
@@ -34,8 +34,6 @@ STOP_GRACE_SECONDS = 60
 PEER_GRACE_SECONDS = 10
 """How long the other hosts have between SIGTERM and SIGKILL, once one has failed."""
 _GIVE_UP_AFTER_STALLS = 30
-_COPY_SECONDS, _URGENT_COPY_SECONDS = 1.5, 0.2
-_SLOW_COPY_SECONDS = 120
 
 
 @dataclass(frozen=True)
@@ -53,15 +51,6 @@ class FollowOptions:
 
 
 FETCH_NOW = FollowOptions(wait=False, stream=False)
-
-
-def size_limit() -> int:
-    """Of what is copied from a job's working folder, in bytes."""
-    if not (given := os.environ.get("TRAINRIG_RESULTS_GB")):
-        return SIZE_LIMIT
-    if not re.fullmatch(r"\d*\.?\d+", given):
-        raise TrainrigError(f"TRAINRIG_RESULTS_GB is '{given}'.", "Give a number of gigabytes, like 200.")
-    return int(float(given) * 1e9)
 
 
 def follow(group: ConnectionGroup, run: RunFolder, options: FollowOptions) -> list[HostOutcome]:
@@ -117,7 +106,10 @@ class _HostFollower:
             replay_log(self._context, self._run, self._name, self._hosts, self._position)
         offset = self._position - attempt.log_offsets[self._name]
         self._reader = LogReader(session, attempt.task(self._run.id), self._save_log, offset)
-        self._copier = _OutputCopier(self._context, self._run, session, attempt.task(self._run.id))
+        copier = OutputCopier(
+            self._context, self._run, attempt.task(self._run.id), shared.group.target.cluster
+        )
+        self._copier = BackgroundCopier(copier, session)
         self._outcome = HostOutcome(self._name)
         self._silent_since: float | None = None
         self._write_error = ""
@@ -187,7 +179,7 @@ class _HostFollower:
                 "the cloud is reclaiming a machine" if state.reason == "notice" else "the deadline is near"
             )
             self._context.note(f"[{self._name}] trainrig: {cause}, so the job was asked to checkpoint")
-            self._copier.interval = _URGENT_COPY_SECONDS
+            self._copier.urgent = True
         outcome.state, outcome.reason, outcome.exit_code = state.state, state.reason, state.exit_code
         outcome.ended_at, outcome.has_extra = time.time() - state.ended_ago, state.has_extra
         if state.state != "running" and (state.exit_code != 0 or (self._is_first and shared.under_mpi)):
@@ -235,40 +227,3 @@ class _HostFollower:
     def _stream(self, data: bytes) -> None:
         if self._streams:
             self._context.emit(Output(self._name, data, self._hosts))
-
-
-class _OutputCopier:
-    """Fetches a running job's output, beside the thread that reads its log."""
-
-    def __init__(self, context: Context, run: RunFolder, session: Session, task: str) -> None:
-        self._context, self._run, self._session, self._task = context, run, session.sibling(), task
-        self.interval = _COPY_SECONDS
-        self._stopped = threading.Event()
-
-    def start(self, finished: threading.Event) -> None:
-        threading.Thread(target=self._copy_until_stopped, args=[finished], daemon=True).start()
-
-    def stop(self) -> None:
-        """A round in progress goes on, and holds the copy's lock against the final one."""
-        self._stopped.set()
-
-    def _copy_until_stopped(self, finished: threading.Event) -> None:
-        reported, is_slow, copy = "", False, self._run.output
-        while not self._stopped.wait(self.interval) and not finished.is_set():
-            try:
-                began = time.monotonic()
-                copy.update(self._session, self._task, size_limit())
-                if not is_slow and (is_slow := (took := time.monotonic() - began) > _SLOW_COPY_SECONDS):
-                    self._context.warn(
-                        f"A snapshot took {took:.0f} s to fetch, and any taken meanwhile are skipped. "
-                        "`job.storage` copies them to a bucket instead."
-                    )
-            except LOGIN_ERRORS:
-                continue  # The log's reader finds out why.
-            except TrainrigError as error:
-                if error.message != reported and not self._stopped.is_set():
-                    reported = error.message
-                    self._context.warn(
-                        f"{printable(reported)} The job goes on, but this copy is falling behind."
-                    )
-        self._session.close_channel()

@@ -23,7 +23,8 @@ from trainrig.cluster.setup import Stacks, choose_stacks, install, stale_stacks
 from trainrig.cluster.workspace import send_workspace
 from trainrig.events import JobStarted
 from trainrig.jobs.buckets import prepare_buckets, run_storage
-from trainrig.jobs.follow import PEER_GRACE_SECONDS, size_limit
+from trainrig.jobs.copying import size_limit
+from trainrig.jobs.follow import PEER_GRACE_SECONDS
 from trainrig.jobs.keras import keras_variables
 from trainrig.jobs.restore import restore_output
 from trainrig.jobs.spec import JobSpec
