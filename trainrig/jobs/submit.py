@@ -19,14 +19,13 @@ from trainrig import __version__
 from trainrig.cluster.connect import ConnectionGroup
 from trainrig.cluster.metadata import note_run, read_metadata, stored_ssh_flags
 from trainrig.cluster.select import run_hosts
-from trainrig.cluster.setup import Stacks, choose_stacks, install, stale_stacks
-from trainrig.cluster.workspace import send_workspace
+from trainrig.cluster.setup import Stacks
 from trainrig.events import JobStarted
-from trainrig.jobs.buckets import prepare_buckets, run_storage
+from trainrig.jobs.buckets import run_storage
 from trainrig.jobs.copying import size_limit
 from trainrig.jobs.follow import PEER_GRACE_SECONDS
 from trainrig.jobs.keras import keras_variables
-from trainrig.jobs.restore import restore_output
+from trainrig.jobs.prepare import prepare_hosts
 from trainrig.jobs.spec import JobSpec
 from trainrig.results import state
 from trainrig.results.record import Attempt, Status
@@ -37,17 +36,8 @@ from trainrig.results.tuned import tuned_records
 def submit(group: ConnectionGroup, spec: JobSpec, run: RunFolder, setup: bool = True) -> None:
     """The group's facts must have been gathered. The job is detached, so it outlives this process."""
     began, workspace = time.time(), spec.workspace
-    stacks = choose_stacks(group, workspace) if setup else {}
-    with run.timed("push"):
-        send_workspace(group, workspace, " ".join(spec.command))
-    if stale := stale_stacks(group, stacks):
-        with run.timed("setup"):
-            install(group, stale, workspace)
-        stacks |= stale
-    prepare_buckets(group, workspace, run)
-    if attempts := run.read().attempts:
-        with run.timed("restore"):
-            restore_output(group, workspace, run)
+    stacks = prepare_hosts(group, spec, run, setup)
+    attempts = run.read().attempts
     number = attempts[-1].number + 1 if attempts else 1
     host_jobs = _host_jobs(group, spec, run, number, stacks)
     # Another terminal that follows this run waits here, rather than find a job that is not there yet.
