@@ -20,7 +20,7 @@ from trainrig.cluster.metadata import read_metadata, ssh_options
 from trainrig.context import Context
 from trainrig.errors import NoCluster
 from trainrig.results.record import RunRecord
-from trainrig.results.runs import readable_records
+from trainrig.results.runs import run_index, started_records
 
 
 @dataclass(frozen=True)
@@ -62,7 +62,7 @@ def find_project(folder: Path | None) -> Path:
     project = folder.resolve() if folder else _nearest_project({cluster.project for cluster in clusters})
     # A cluster whose project folder is gone belongs where its runs have turned up.
     if moved := [cluster for cluster in clusters if not cluster.project.exists()]:
-        used_here = {record.cluster_id for _, record in readable_records(project)}
+        used_here = {entry.cluster_id for entry in run_index(project)}
         for cluster in moved:
             if cluster.id in used_here:
                 ledger.update(cluster, lambda current: replace(current, project=project))
@@ -153,8 +153,8 @@ def find_hosts(context: Context, or_last_used: bool = False) -> TargetHosts:
         return replace(cluster_hosts(context, cluster), hosts=hosts)
     last = None
     if or_last_used:
-        records = (record for _, record in readable_records(context.project))
-        last = next((r for r in records if r.attempts and REGISTRY[r.provider].hosts == "existing"), None)
+        on_own = started_records(context.project, lambda entry: REGISTRY[entry.provider].hosts == "existing")
+        last = next((record for _, record in on_own), None)
     if not names and last and not context.named_inventory():
         return run_hosts(context, last)
     if not (names := names or _inventory_without_cluster(context).hosts):

@@ -24,7 +24,7 @@ from trainrig.results import state
 from trainrig.results.costs import record_cost
 from trainrig.results.record import Status
 from trainrig.results.report import write_report
-from trainrig.results.runs import readable_records
+from trainrig.results.runs import unfinished_records
 
 _BRIEFLY = Backoff(1, 8, timeout=60)
 
@@ -78,7 +78,7 @@ def _end_through_deadline(context: Context, cluster: Cluster) -> bool:
 
 def _close_runs(cluster: Cluster) -> None:
     """A run that rented its machines pays until they are gone. A full disk must not hide their removal."""
-    for run, known in readable_records(cluster.project):
+    for run, known in unfinished_records(cluster.project):
         claimed = known.managed and known.managed.cluster == cluster.name
         if claimed or (known.cluster_id == cluster.id and known.status is Status.RUNNING):
             with suppress(TrainrigError, OSError):

@@ -21,7 +21,7 @@ from trainrig.jobs.preflight import approve_launch
 from trainrig.jobs.resume import choose_job
 from trainrig.jobs.spec import JobOptions, JobSpec, new_spec, resumed_spec, save_spec
 from trainrig.results.record import Claim, Status
-from trainrig.results.runs import RunFolder, find_run, readable_records
+from trainrig.results.runs import RunFolder, find_run, unfinished_records
 
 
 @dataclass(frozen=True)
@@ -96,7 +96,7 @@ def claim_run(context: Context, approved: ApprovedRun) -> Iterator[ClaimedRun]:
 
 def drop_claims(project: Path, name: str) -> None:
     """Those that dead processes hold on a cluster of this name, and that must not pass to a new one."""
-    for run, record in readable_records(project):
+    for run, record in unfinished_records(project):
         if record.managed and record.managed.cluster == name:
             with run.locked("controller", wait=False) as is_dead:
                 if is_dead:
@@ -117,7 +117,7 @@ def _interrupted_run(
     """The run of an earlier `run` command that did not get to release this cluster."""
     name = cluster_name(inventory, context.project)
     rehearses = context.rehearse and REGISTRY[inventory.provider].rents
-    for run, record in readable_records(context.project):
+    for run, record in unfinished_records(context.project):
         if not record.managed or record.managed.cluster != name:
             continue
         named = not options.resume or find_run(context.project, options.resume) == run

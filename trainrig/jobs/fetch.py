@@ -28,7 +28,7 @@ from trainrig.jobs.follow import FETCH_NOW, STOP_GRACE_SECONDS, FollowOptions
 from trainrig.jobs.select import adopt_runs
 from trainrig.results.outcome import RunOutcome
 from trainrig.results.record import Status
-from trainrig.results.runs import RunFolder, readable_records, run_folder
+from trainrig.results.runs import RunFolder, run_folder, unfinished_records
 
 
 def fetch_all(context: Context, cluster: Cluster) -> None:
@@ -76,7 +76,7 @@ def _fetch_runs(context: Context, cluster: Cluster) -> None:
                 raise TrainrigError("\n".join(silent))
             running = _confirm_stop(group, cluster)
             adopt_runs(group)
-        for run, record in readable_records(cluster.project):
+        for run, record in unfinished_records(cluster.project):
             if record.cluster_id == cluster.id and not record.fetched:
                 options = FollowOptions(stop_within=STOP_GRACE_SECONDS) if run.id in running else FETCH_NOW
                 _require_fetched(context, cluster, run, attach(context, run, options))

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
 from inventories.errors import TrainrigError
 from inventories.schema import Inventory
 from remote.agent.protocol import JobStatus
@@ -14,25 +16,32 @@ from trainrig.errors import NoSuchRun
 from trainrig.jobs.buckets import recreate_from_bucket
 from trainrig.results import state
 from trainrig.results.record import Attempt, RunRecord, Status
-from trainrig.results.runs import RunFolder, create_run, find_run, readable_records, run_folder
+from trainrig.results.runs import RunFolder, create_run, find_run, run_folder, started_records
 
 
 def selected_runs(context: Context) -> list[tuple[RunFolder, RunRecord]]:
-    """Those that started on the named cluster or hosts, the latest start first."""
+    """The unfinished ones that started on the named cluster or hosts, the latest start first."""
+    return list(_started_here(context, or_finished=False))
+
+
+def _started_here(context: Context, or_finished: bool) -> Iterator[tuple[RunFolder, RunRecord]]:
     clusters = {cluster.id for cluster in find_clusters(context)} if context.name else None
-    runs = [
-        (run, record)
-        for run, record in readable_records(context.project)
-        if record.attempts
-        and (clusters is None or record.cluster_id in clusters)
-        and (not context.hosts or set(context.hosts) & set(record.hosts))
-    ]
-    return sorted(runs, key=lambda pair: -pair[1].attempts[-1].started_at)
+    return started_records(
+        context.project,
+        lambda entry: (
+            (or_finished or not entry.finished)
+            and (clusters is None or entry.cluster_id in clusters)
+            and (not context.hosts or set(context.hosts) & set(entry.hosts))
+        ),
+    )
 
 
 def select_run(context: Context, name: str | None) -> RunFolder:
-    if name is None and (runs := selected_runs(context) or runs_on_hosts(context)):
-        return runs[0][0]
+    if name is None:
+        for run, _ in _started_here(context, or_finished=True):
+            return run
+        if runs := runs_on_hosts(context):
+            return runs[0][0]
     run = find_run(context.project, name)
     if not run.read().attempts:
         raise TrainrigError(f"Run {run.id} has not started.")

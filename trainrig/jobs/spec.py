@@ -14,7 +14,7 @@ from trainrig.context import Context
 from trainrig.results.code import load_code, save_code
 from trainrig.results.git import git_state
 from trainrig.results.record import RunRecord
-from trainrig.results.runs import RunFolder, create_run, new_run_id, readable_records
+from trainrig.results.runs import RunFolder, create_run, linked_as_latest, new_run_id
 
 
 @dataclass(frozen=True)
@@ -92,7 +92,7 @@ def save_spec(
     context: Context, spec: JobSpec, run: RunFolder | None, new_code: bool
 ) -> tuple[RunFolder, JobSpec]:
     """Creates the run or reopens it. The spec that is returned reads its code from the run's snapshot."""
-    earlier = next((earlier for earlier, _ in readable_records(context.project)), None)
+    earlier = linked_as_latest(context.project)
     run = run or create_run(context.project, RunRecord(new_run_id(), list(spec.command)))
     git = None
     if new_code or not (run.private / "code.json").exists():

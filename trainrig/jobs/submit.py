@@ -29,7 +29,7 @@ from trainrig.jobs.prepare import prepare_hosts
 from trainrig.jobs.spec import JobSpec
 from trainrig.results import state
 from trainrig.results.record import Attempt, Status
-from trainrig.results.runs import RunFolder, file_name, readable_records
+from trainrig.results.runs import RunFolder, file_name, unfinished_records
 from trainrig.results.tuned import tuned_records
 
 
@@ -70,7 +70,7 @@ def refuse_if_busy(group: ConnectionGroup) -> None:
 def _jobs_on_other_hosts(group: ConnectionGroup) -> list[tuple[Session, JobStatus]]:
     context, cluster, found = group.context, group.target.cluster, []
     if cluster and len(group.sessions) < len(cluster.hosts):
-        for _, record in readable_records(context.project):
+        for _, record in unfinished_records(context.project):
             if record.cluster_id == cluster.id and record.status is Status.RUNNING:
                 with ConnectionGroup(context, run_hosts(context, record)) as others, suppress(TrainrigError):
                     found += [(s, job) for s in others.sessions[:1] for job in others.gather_facts(s).jobs]

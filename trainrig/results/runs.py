@@ -7,10 +7,11 @@ import os
 import secrets
 import shutil
 import time
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 from urllib.parse import quote
 
 from inventories.errors import TrainrigError, did_you_mean
@@ -19,6 +20,12 @@ from remote.sync.mirror import Mirror
 from remote.sync.snapshots import SnapshotCopy
 from trainrig.errors import NoSuchRun
 from trainrig.results.record import FORMAT, RunRecord, Status, add_to_timeline
+from trainrig.results.state import ENDED
+
+_INDEX_FORMAT = 1
+_REINDEX_AFTER = 20
+"""Reading fewer records than this costs less than rewriting the index."""
+_issued_ids: set[str] = set()
 
 
 @dataclass(frozen=True)
@@ -36,11 +43,13 @@ class RunFolder:
 
     @property
     def output(self) -> SnapshotCopy:
-        """Rank 0's files. Its working folder stays under the name of the run's first host."""
-        record = self.try_read()
-        host = record.attempts[0].hosts[0] if record and record.attempts else "host-0"
-        work = self.extras(host).folder / "work"
-        return SnapshotCopy(self.folder / "output", work, self.private / "snapshots")
+        """Rank 0's files."""
+        return SnapshotCopy(self.folder / "output", self.work(self.try_read()), self.private / "snapshots")
+
+    def work(self, record: RunRecord | None) -> Path:
+        """What rank 0 wrote to its working folder. It stays under the name of the run's first host."""
+        hosts = record.attempts[0].hosts if record and record.attempts else []
+        return self.folder / "hosts" / file_name(hosts[0] if hosts else "host-0") / "work"
 
     def extras(self, host: str) -> Mirror:
         return Mirror(self.folder / "hosts" / file_name(host), self.private / "hosts" / file_name(host))
@@ -106,8 +115,7 @@ class RunFolder:
     def make_latest(self) -> None:
         partial = self.folder.with_name(f".latest-{os.getpid()}-{self.id}")
         try:
-            if not (ignore := self.folder.with_name(".gitignore")).exists():
-                ignore.write_text("/.gitignore\n/latest\n/tuned.json*\n")
+            keep_out_of_git(self.folder.with_name("latest"))
             partial.symlink_to(self.id)
             partial.replace(self.folder.with_name("latest"))
         except OSError:
@@ -120,7 +128,11 @@ def file_name(host: str) -> str:
 
 
 def new_run_id() -> str:
-    return f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
+    """Never the same twice in a process, though a grid makes hundreds in one second."""
+    while (run_id := f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}") in _issued_ids:
+        pass
+    _issued_ids.add(run_id)
+    return run_id
 
 
 def run_folder(project: Path, run_id: str) -> RunFolder:
@@ -139,29 +151,116 @@ def create_run(project: Path, record: RunRecord) -> RunFolder:
     return run
 
 
+def keep_out_of_git(path: Path) -> None:
+    """For a file of ours directly in `runs/`. An ignore file that the user wrote is left alone."""
+    ignore = path.with_name(".gitignore")
+    lines = ignore.read_bytes().splitlines() if ignore.exists() else [b"/.gitignore", b"/tuned.json*"]
+    if b"/.gitignore" in lines and (line := f"/{path.name}".encode()) not in lines:
+        ignore.write_bytes(b"\n".join([*lines, line, b""]))
+
+
+class IndexEntry(NamedTuple):
+    """Enough of a record to tell whether a command needs to read it."""
+
+    id: str
+    stat: list[int]
+    """Of the `run.json` that the rest was taken from."""
+    started_at: float | None
+    """Of its last attempt."""
+    finished: bool
+    """Ended, fetched and not claimed."""
+    provider: str
+    cluster_id: str | None
+    hosts: list[str]
+
+
 def all_runs(project: Path) -> list[RunFolder]:
     """Oldest first, by when their records last changed."""
-    records = [path for path in project.glob("runs/*/run.json") if (path.parent / ".trainrig").is_dir()]
-    real = [path for path in records if not path.parent.is_symlink()]
-    return [RunFolder(path.parent) for path in sorted(real, key=lambda p: (p.stat().st_mtime_ns, p))]
+    return [run_folder(project, run_id) for run_id in reversed(_record_stats(project))]
 
 
 def readable_records(project: Path) -> Iterator[tuple[RunFolder, RunRecord]]:
-    """Newest first."""
-    return ((run, record) for run in reversed(all_runs(project)) if (record := run.try_read()))
+    """Newest first. It reads every record, so prefer those below, which use the index."""
+    return _read_each(project, _record_stats(project))
+
+
+def unfinished_records(project: Path) -> Iterator[tuple[RunFolder, RunRecord]]:
+    """Those that are waiting, going, unfetched or claimed, newest first."""
+    return _read_each(project, (entry.id for entry in run_index(project) if not entry.finished))
+
+
+def started_records(
+    project: Path, wanted: Callable[[IndexEntry], object] = lambda entry: True
+) -> Iterator[tuple[RunFolder, RunRecord]]:
+    """The latest start first. A record is read only when its turn comes."""
+    entries = [entry for entry in run_index(project) if entry.started_at is not None and wanted(entry)]
+    return _read_each(project, (e.id for e in sorted(entries, key=lambda entry: -(entry.started_at or 0))))
+
+
+def run_index(project: Path) -> list[IndexEntry]:
+    """Newest first. `runs/.index.json` is only a cache: each entry is checked against its record's stat."""
+    path = project / "runs" / ".index.json"
+    try:
+        stored = json.loads(path.read_bytes())
+        cached = {row[0]: IndexEntry(*row) for row in stored["runs"] if stored["format"] == _INDEX_FORMAT}
+    except (OSError, ValueError, LookupError, TypeError):
+        cached = {}
+    entries, misses = [], 0
+    for run_id, stat in _record_stats(project).items():
+        if (entry := cached.get(run_id)) and entry.stat == stat:
+            entries.append(entry)
+        elif record := run_folder(project, run_id).try_read():
+            started_at = record.attempts[-1].started_at if record.attempts else None
+            finished = record.status in ENDED and record.fetched and not record.managed
+            place = record.provider, record.cluster_id, record.hosts
+            entries.append(IndexEntry(run_id, stat, started_at, finished, *place))
+            misses += 1
+    if misses >= _REINDEX_AFTER:
+        with suppress(OSError):
+            keep_out_of_git(path)
+            write_atomically(path, json.dumps({"format": _INDEX_FORMAT, "runs": entries}))
+    return entries
+
+
+def linked_as_latest(project: Path) -> RunFolder | None:
+    link = project / "runs" / "latest"
+    return run_folder(project, os.readlink(link)) if link.is_symlink() else None
 
 
 def find_run(project: Path, name: str | None) -> RunFolder:
     """By id, by a unique beginning of one, or by path. With no name, the one that started last."""
     wanted = Path(name or "latest").name
     if wanted == "latest":
-        started = {run: r.attempts[-1].started_at for run, r in readable_records(project) if r.attempts}
-        if not started:
-            raise NoSuchRun(f"There is no run in {project / 'runs'} yet.", "`train` starts one.")
-        return max(started, key=started.__getitem__)
-    runs = {run.id: run for run in all_runs(project)}
-    if len(near := [run for id, run in runs.items() if id.startswith(wanted)]) == 1:
-        return near[0]
-    raise NoSuchRun(
-        f"There is no run '{wanted}' in {project / 'runs'}.", did_you_mean(wanted, list(runs)[-20:])
-    )
+        for run, _ in started_records(project):
+            return run
+        raise NoSuchRun(f"There is no run in {project / 'runs'} yet.", "`train` starts one.")
+    if not (run := run_folder(project, wanted)).folder.is_symlink() and _record_stat(str(run.folder)):
+        return run
+    ids = list(_record_stats(project))
+    if len(near := [run_id for run_id in ids if run_id.startswith(wanted)]) == 1:
+        return run_folder(project, near[0])
+    raise NoSuchRun(f"There is no run '{wanted}' in {project / 'runs'}.", did_you_mean(wanted, ids[:20]))
+
+
+def _read_each(project: Path, ids: Iterable[str]) -> Iterator[tuple[RunFolder, RunRecord]]:
+    runs = (run_folder(project, run_id) for run_id in ids)
+    return ((run, record) for run in runs if (record := run.try_read()))
+
+
+def _record_stats(project: Path) -> dict[str, list[int]]:
+    """By run id, the last changed first."""
+    try:
+        with os.scandir(project / "runs") as found:
+            stats = [(s, f.name) for f in found if not f.is_symlink() and (s := _record_stat(f.path))]
+    except OSError:
+        return {}
+    return {run_id: stat for stat, run_id in sorted(stats, key=lambda p: (p[0][0], p[1]), reverse=True)}
+
+
+def _record_stat(folder: str) -> list[int] | None:
+    """None for a folder that is not one of our runs: other tools write to `runs/` too."""
+    try:
+        stat = os.stat(f"{folder}/run.json")
+    except OSError:
+        return None
+    return [stat.st_mtime_ns, stat.st_size, stat.st_ino] if os.path.isdir(f"{folder}/.trainrig") else None
