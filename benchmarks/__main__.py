@@ -9,6 +9,7 @@ TAKES_DATA = {
     "launcher_scale": False,
     "snapshot_cost": False,
     "report_memory": False,
+    "spot_replay": False,
     "trainer_speed": True,
     "trainer_accuracy": True,
     "tune_search": True,
