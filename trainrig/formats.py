@@ -18,6 +18,10 @@ def money(amount: float | None, currency: str, digits: int = 2) -> str:
     return "unknown" if amount is None else f"{amount:.{digits}f} {currency}"
 
 
+def number(value: float) -> str:
+    return str(value) if isinstance(value, int) and abs(value) < 1e12 else f"{value:.4g}"
+
+
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 

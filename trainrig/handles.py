@@ -74,8 +74,8 @@ class Run:
 
     @property
     def metrics(self) -> dict[str, float]:
-        """The last value of each number in the output's `metrics.jsonl`, or that `job.keras` recorded."""
-        return last_metrics(self.output)
+        """The last value of each number that the job logged, also when that is NaN."""
+        return last_metrics(self.output, self.files.output.work)
 
     @property
     def outcome(self) -> RunOutcome:

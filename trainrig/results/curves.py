@@ -1,24 +1,18 @@
-"""Training curves from a run's `metrics.jsonl`, scaled for drawing. Memory does not grow with the file."""
+"""Training curves, thinned and scaled for drawing. Memory does not grow with the job's logs."""
 
 from __future__ import annotations
 
-import json
 import math
-from collections.abc import Iterator
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-WIDTH, HEIGHT = 360, 160
-_MAX_POINTS = 500
-_MAX_CHARTS = 8
-_MAX_SERIES, _MAX_NAMES = 200, 10_000
-_LONGEST_LINE, _LONGEST_NAME = 1 << 20, 500
-_AXES = ("step", "epoch")
-_NOT_DRAWN = (*_AXES, "seconds", "format")
-_FILES = ("metrics.jsonl", "keras-fit/metrics.jsonl")
-"""The job's own, and the one that `job.keras` writes."""
+from trainrig.results.metrics import AXES, NOT_RESULTS, Row, Source, find_sources, last_values, read_rows
 
-Row = dict[str, float]
+WIDTH, HEIGHT = 360, 160
+MAX_POINTS = 500
+MAX_CHARTS = 8
+_MAX_SERIES = 200
 
 
 @dataclass(frozen=True)
@@ -39,20 +33,23 @@ class Chart:
     lines: list[Line]
 
 
-class _Series:
+class Series:
     """Evenly spaced samples of one number, with its last value and its extremes."""
 
-    def __init__(self) -> None:
+    def __init__(self, max_points: int) -> None:
         self._samples: list[tuple[Row, float]] = []
-        self._count, self._stride = 0, 1
+        self._count, self._stride, self._max_points = 0, 1, max_points
         self.low, self.high = math.inf, -math.inf
+        self.axes = {*AXES, "line"}
+        """Those that every row of it had."""
 
     def add(self, place: Row, value: float) -> None:
         self._last = (place, value)
         self.low, self.high = min(self.low, value), max(self.high, value)
+        self.axes &= place.keys()
         if self._count % self._stride == 0:
             self._samples.append(self._last)
-            if len(self._samples) > _MAX_POINTS:
+            if len(self._samples) > self._max_points:
                 self._samples, self._stride = self._samples[::2], self._stride * 2
         self._count += 1
 
@@ -60,67 +57,43 @@ class _Series:
         """Where a resume has repeated a step, the later row counts."""
         return sorted({place[axis]: value for place, value in (*self._samples, self._last)}.items())
 
+    @property
+    def is_constant(self) -> bool:
+        return self._count > 1 and self.low == self.high
 
-def charts(output: Path) -> list[Chart]:
+
+def charts(output: Path, work: Path | None = None) -> list[Chart]:
     """One for each number that changes. `loss` and `val_loss` share theirs."""
     found: dict[str, Chart] = {}
-    for name in _FILES:
-        for chart in _charts_of(output / name):
-            found.setdefault(chart.title, chart)
-    return list(found.values())[:_MAX_CHARTS]
+    for source in find_sources(output, work):
+        titled: dict[str, dict[str, Series]] = {}
+        for name, each in read_series(source).items():
+            titled.setdefault(name.removeprefix("val_"), {})[name] = each
+        for title, lines in titled.items():
+            if title not in found and not all(each.is_constant for each in lines.values()):
+                found[title] = chart(title, lines)
+    return list(found.values())[:MAX_CHARTS]
 
 
-def last_metrics(output: Path) -> dict[str, float]:
-    last: Row = {}
-    for file in reversed(_FILES):
-        for row in _rows(output / file):
-            last |= row if len(last) < _MAX_NAMES else {name: row[name] for name in row if name in last}
-    return last
+def last_metrics(output: Path, work: Path | None = None) -> dict[str, float]:
+    return last_values(find_sources(output, work))
 
 
-def _charts_of(path: Path) -> list[Chart]:
-    series: dict[str, _Series] = {}
-    axes, count = set(_AXES), 0
-    for count, row in enumerate(_rows(path), 1):
-        axes &= row.keys()
-        place = {axis: row[axis] for axis in axes} | {"line": count - 1}
-        for name, value in row.items():
-            if name not in series and name not in _NOT_DRAWN and len(series) < _MAX_SERIES:
-                series[name] = _Series()
+def read_series(source: Source, max_points: int = MAX_POINTS) -> dict[str, Series]:
+    series: dict[str, Series] = {}
+    for line, row in enumerate(read_rows(source)):
+        finite = {name: value for name, value in row.items() if math.isfinite(value)}
+        place = {axis: finite[axis] for axis in AXES if axis in finite} | {"line": line}
+        for name, value in finite.items():
+            if name not in series and name not in NOT_RESULTS and len(series) < _MAX_SERIES:
+                series[name] = Series(max_points)
             if name in series:
                 series[name].add(place, value)
-    titled: dict[str, dict[str, _Series]] = {}
-    for name, each in series.items():
-        titled.setdefault(name.removeprefix("val_"), {})[name] = each
-    axis = next((name for name in _AXES if name in axes), "line")
-    return [
-        _chart(title, axis, lines)
-        for title, lines in titled.items()
-        if count == 1 or any(each.low < each.high for each in lines.values())
-    ]
+    return series
 
 
-def _rows(path: Path) -> Iterator[Row]:
-    """The finite numbers of each line. A line that is not a JSON object of a sane size is skipped."""
-    if not path.is_file():
-        return
-    with path.open("rb") as file:
-        starts_line = True
-        while line := file.readline(_LONGEST_LINE):
-            is_whole, starts_line = starts_line and len(line) < _LONGEST_LINE, line.endswith(b"\n")
-            try:
-                row = {
-                    name: value
-                    for name, value in (json.loads(line) if is_whole else {}).items()
-                    if type(value) in (int, float) and math.isfinite(value) and len(name) <= _LONGEST_NAME
-                }
-            except (ValueError, AttributeError, OverflowError, RecursionError):
-                continue
-            if row:
-                yield row
-
-
-def _chart(title: str, axis: str, lines: dict[str, _Series]) -> Chart:
+def chart(title: str, lines: Mapping[str, Series]) -> Chart:
+    axis = next(name for name in (*AXES, "line") if all(name in each.axes for each in lines.values()))
     points = {name: each.points(axis) for name, each in lines.items()}
     first, last = min(each[0][0] for each in points.values()), max(each[-1][0] for each in points.values())
     low, high = min(each.low for each in lines.values()), max(each.high for each in lines.values())

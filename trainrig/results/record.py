@@ -72,6 +72,9 @@ class GitState:
     dirty: bool
     """The project had changed or untracked files."""
 
+    def __str__(self) -> str:
+        return self.commit[:7] + "-dirty" * self.dirty
+
 
 @dataclass
 class RunRecord:

@@ -32,34 +32,44 @@ _DEEPEST = 10
 
 def write_report(run: RunFolder) -> None:
     record, profile = run.read(), profile_of(run)
-    secrets = _Secrets(record)
-    environment = Environment(
-        loader=FileSystemLoader(Path(__file__).parent),
-        autoescape=True,
-        bytecode_cache=compiled_templates(),
-        undefined=StrictUndefined,
-    )
-    page = environment.get_template("report.html.j2").render(
+    secrets = Secrets(record)
+    page = render_page(
+        "report.html.j2",
         record=record,
         command=shlex.join(map(secrets.masked, record.command)),
         started=clock_time(record.started_at),
         cost=describe_cost(record.cost),
         result=secrets.masked_result(result_of(run)),
         unknown_secrets=secrets.unknown,
-        charts=[secrets.masked_chart(chart) for chart in curves.charts(run.folder / "output")],
+        charts=[
+            secrets.masked_chart(chart) for chart in curves.charts(run.folder / "output", run.work(record))
+        ],
         timeline=_timeline(record),
         profile=None if isinstance(profile, str) else profile,
         width=curves.WIDTH,
         height=curves.HEIGHT,
     )
-    write_atomically(run.folder / "report.html", page.encode(errors="backslashreplace"))
+    write_atomically(run.folder / "report.html", page)
 
 
-class _Secrets:
+def render_page(template: str, **values: object) -> bytes:
+    """Every value is escaped."""
+    environment = Environment(
+        loader=FileSystemLoader(Path(__file__).parent),
+        autoescape=True,
+        bytecode_cache=compiled_templates(),
+        undefined=StrictUndefined,
+    )
+    return environment.get_template(template).render(values).encode(errors="backslashreplace")
+
+
+class Secrets:
     """Their values are stored nowhere, so only a shell that has them can mask them."""
 
-    def __init__(self, record: RunRecord) -> None:
-        names = (record.inventory or {}).get("job", {}).get("secrets", ())
+    def __init__(self, *records: RunRecord) -> None:
+        names = dict.fromkeys(
+            n for r in records for n in (r.inventory or {}).get("job", {}).get("secrets", ())
+        )
         self.unknown = [name for name in names if not os.environ.get(name)]
         self._mask = Mask(os.environ.get(name, "") for name in names)
 

@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import shlex
+from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from inventories.durations import format_duration
 from inventories.overrides import format_override
 from inventories.providers import REGISTRY
 from provision.cluster import Cluster
 from trainrig.cluster.select import cluster_with_id
-from trainrig.formats import short_path
+from trainrig.formats import number, printable, short_path
 from trainrig.results.costs import describe_cost
 from trainrig.results.outcome import RunOutcome
 from trainrig.results.record import RunRecord, Status
@@ -20,7 +22,12 @@ from trainrig.results.runs import RunFolder
 from trainrig.terminal import output
 from trainrig.terminal.clusters import describe_deadline, warn_still_up
 from trainrig.terminal.logs import LogPrinter
+from trainrig.terminal.tables import table
 
+if TYPE_CHECKING:
+    from trainrig.results.listing import RunSummary
+
+_SHOWN_METRICS = 4
 _ENDINGS = {
     Status.SUCCEEDED: "succeeded",
     Status.FAILED: "failed",
@@ -83,6 +90,31 @@ def _result_folders(run: RunFolder) -> list[Path]:
     ]
     beside, main = found if len(found) < 2 else [run.folder / "hosts"], run.folder / "output"
     return beside if beside and not any(main.glob("*")) else [main, *beside]
+
+
+def show_runs(summaries: Sequence[RunSummary]) -> None:
+    """A table, without the columns that no run fills."""
+    from trainrig.results.listing import cost_text, leading_metrics
+
+    metrics = leading_metrics(summaries)[:_SHOWN_METRICS]
+    rows = [
+        (
+            run.id,
+            run.label or "",
+            f"{run.status} ({run.exit_code})" if run.status is Status.FAILED else str(run.status),
+            " ".join(f"{name}={shlex.quote(value)}" for name, value in run.params.items()),
+            *(number(run.metrics[name]) if name in run.metrics else "" for name in metrics),
+            format_duration(run.seconds),
+            cost_text(run),
+            str(run.git or ""),
+            run.grid or "",
+        )
+        for run in summaries
+    ]
+    heading = ("Run", "Label", "Status", "Parameters", *metrics, "Time", "Cost", "Commit", "Grid")
+    filled = [column for column in zip(heading, *rows, strict=True) if any(column[1:])]
+    cells = [[printable(cell) for cell in row] for row in zip(*filled, strict=True)]
+    output.say(table(cells) if summaries else "This project has no runs yet.")
 
 
 def show_detached(run: RunFolder, cluster: Cluster | None) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import io
 from collections.abc import Sequence
+from itertools import zip_longest
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -14,13 +15,17 @@ _UNWRAPPED = 100_000
 
 def table(rows: Sequence[Sequence[str]]) -> str:
     """Aligned columns with no borders, which read the same on a terminal and in a log."""
-    from rich.table import Table
-    from rich.text import Text
+    # Rich's own tables take seconds over thousands of rows.
+    from rich.cells import cell_len
 
-    grid = Table.grid(padding=(0, 2))
-    for row in rows:
-        grid.add_row(*map(Text, row))
-    return "\n".join(f"  {line}".rstrip() for line in render(grid).splitlines())
+    lines = [line for row in rows for line in zip_longest(*(cell.split("\n") for cell in row), fillvalue="")]
+    widths = [max(map(cell_len, column)) for column in zip_longest(*lines, fillvalue="")]
+    return "\n".join(
+        "".join(
+            f"  {cell}{' ' * (w - cell_len(cell))}" for cell, w in zip(line, widths, strict=False)
+        ).rstrip()
+        for line in lines
+    )
 
 
 def render(drawing: RenderableType, width: int = _UNWRAPPED, colour: bool = False) -> str:

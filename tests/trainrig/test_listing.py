@@ -1,0 +1,121 @@
+"""`runs`: metrics from any script, and the order from best to worst."""
+
+import json
+import math
+import os
+import struct
+
+import pytest
+from tensorboard.compat.proto.event_pb2 import Event
+from tensorboard.summary.writer.record_writer import RecordWriter
+
+from inventories.errors import TrainrigError
+from tests.support.past_runs import past_run
+from trainrig.results.listing import BEST, choose_runs, higher_is_better, summarise
+from trainrig.results.record import GitState, Status
+from trainrig.terminal.runs import show_runs
+
+
+def order(project, *how):
+    return "".join(summary.id for summary in summarise(choose_runs(project, ()), *how))
+
+
+@pytest.fixture
+def project(tmp_path):
+    past_run(tmp_path, "a", {"loss": [1, 0.1], "val_accuracy": [0.5, 0.7]}, grid="g", label="first try")
+    past_run(tmp_path, "b", {"loss": [0.01, math.nan], "val_accuracy": [0.99, math.nan]}, grid="g")
+    past_run(tmp_path, "c", {"loss": [1, 0.3], "val_accuracy": [0.5, 0.9]})
+    past_run(tmp_path, "d", {"loss": [0.2], "val_accuracy": [0.95]}, status=Status.FAILED, exit_code=3)
+    past_run(tmp_path, "e")
+    return tmp_path
+
+
+@pytest.mark.parametrize(
+    ("sort", "reverse", "expected"),
+    [
+        (None, False, "edcba"),
+        (None, True, "abcde"),
+        ("loss", False, "adceb"),
+        ("loss", True, "cdabe"),
+        ("val_accuracy", False, "dcaeb"),
+        (BEST, False, "caebd"),
+    ],
+)
+def test_best_comes_first_and_a_diverged_run_last(project, sort, reverse, expected):
+    assert order(project, sort, reverse) == expected
+
+
+def test_an_unknown_metric_is_refused_but_best_needs_none(project):
+    with pytest.raises(TrainrigError, match="val_accuracy"):
+        order(project, "val_acuracy")
+    assert [s.ranked_by for s in summarise(choose_runs(project, ["e"]), BEST)] == [None]
+
+
+def test_which_way_a_metric_goes():
+    higher = "acc val_sparse_top_k_categorical_accuracy eval/mAP50 AUC f1_score mean_iou episode_return r2"
+    lower = (
+        "val_loss mae mean_absolute_percentage_error top1_error dice_loss perplexity wer mape gap unheard_of"
+    )
+    assert all(map(higher_is_better, higher.split())) and not any(map(higher_is_better, lower.split()))
+
+
+def test_runs_are_chosen_by_id_grid_or_label(project):
+    assert {run.id for run in choose_runs(project, ["g", "c"])} == {"a", "b", "c"}
+    assert [run.id for run in choose_runs(project, ["first try", "a"])] == ["a"]
+    for name in ("", "nothing"):
+        with pytest.raises(TrainrigError):
+            choose_runs(project, [name])
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("training.log", b"epoch,loss,val_loss\r\n0,2.5,NA\r\n1,0.5,0.75\r\n2,0."),
+        ("logs/history.csv", b'\xef\xbb\xbf"loss";"epoch";"val_loss"\n2.5;0;0.75\n0.5;1;\n'),
+        ("metrics.jsonl", b'{"epoch": 1, "loss": 0.5, "val_loss": 0.75, "ok": true}\n'),
+    ],
+)
+def test_logs_in_the_working_folder_count(tmp_path, name, content):
+    run = past_run(tmp_path, "a")
+    (path := run.output.work / name).parent.mkdir(parents=True)
+    path.write_bytes(content)
+    (run.output.work / "predictions.csv").write_text("id,loss\n1,9\n")
+    assert summarise([run])[0].metrics == {"epoch": 1, "loss": 0.5, "val_loss": 0.75}
+
+
+def test_tensorboard_events_count_under_the_names_that_keras_prints(tmp_path):
+    run = past_run(tmp_path, "a")
+    for folder, loss in (("train", 0.5), ("validation", 0.75)):
+        event = Event(step=1)
+        value = event.summary.value.add(tag="epoch_loss")
+        value.metadata.plugin_data.plugin_name = "scalars"
+        value.tensor.dtype, value.tensor.tensor_content = 1, struct.pack("<f", loss)
+        (path := run.output.folder / folder / "events.out.tfevents.1.host").parent.mkdir()
+        with path.open("wb") as file:
+            for record in (b"\xff damaged", event.SerializeToString()):
+                RecordWriter(file).write(record)
+            file.write(b"\xff" * 13)
+    assert summarise([run])[0].metrics == {"epoch": 1, "loss": 0.5, "val_loss": 0.75}
+
+
+def test_a_long_log_is_read_again_only_when_it_changes(tmp_path):
+    run = past_run(tmp_path, "a", {"loss": [5] * 2000})
+    log = run.output.folder / "metrics.jsonl"
+    assert summarise([run])[0].metrics["loss"] == 5
+    stat = log.stat()
+    log.write_text(log.read_text().replace("5}", "6}"))
+    os.utime(log, ns=(stat.st_atime_ns, stat.st_mtime_ns))
+    assert summarise([run])[0].metrics["loss"] == 5
+    log.write_text(log.read_text() + json.dumps({"loss": 7}))
+    assert summarise([run])[0].metrics["loss"] == 7
+
+
+def test_the_table_has_a_line_for_each_run_whatever_its_label(tmp_path, capsys):
+    fields = {"params": {"lr": "1e-3"}, "git": GitState("abcdef0123", True), "timings": {"train": 90}}
+    run = past_run(tmp_path, "a", {"loss": [0.12345]}, label="x\n\x1b[2J[red]", **fields)
+    show_runs(summarise([run]))
+    heading, row = map(str.split, capsys.readouterr().out.splitlines())
+    assert heading == ["Run", "Label", "Status", "Parameters", "loss", "Time", "Commit"]
+    assert (
+        row[:5] == ["a", r"x\n\x1b[2J[red]", "succeeded", "lr=1e-3", "0.1235"] and row[-1] == "abcdef0-dirty"
+    )

@@ -1,0 +1,99 @@
+"""`compare.html`: one self-contained page with several runs' curves overlaid, and a table that sorts."""
+
+from __future__ import annotations
+
+import base64
+import hashlib
+import math
+import shlex
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple
+
+from inventories.durations import format_duration
+from inventories.errors import TrainrigError
+from inventories.files import write_atomically
+from trainrig.formats import clock_time, number
+from trainrig.results import curves
+from trainrig.results.listing import RunSummary, cost_text, higher_is_better, leading_metrics
+from trainrig.results.metrics import find_sources
+from trainrig.results.report import Secrets, render_page
+from trainrig.results.runs import RunFolder
+
+_MAX_DRAWN, _MAX_COLUMNS = 200, 12
+_POINTS_IN_A_CHART = 10_000
+
+
+class Cell(NamedTuple):
+    text: str
+    key: float | str | None
+    """What it sorts by. None comes last either way."""
+
+
+def write_comparison(summaries: Sequence[RunSummary], path: Path) -> None:
+    runs = [RunFolder(summary.folder) for summary in summaries]
+    records = [record for run in runs if (record := run.try_read())]
+    masked = Secrets(*records).masked
+    metrics = leading_metrics(summaries)[:_MAX_COLUMNS]
+    params = list(dict.fromkeys(name for summary in summaries for name in summary.params))
+    script = Path(__file__).with_name("compare.js").read_text()
+    page = render_page(
+        "compare.html.j2",
+        columns=[
+            *({"title": title} for title in ("Run", "Label", "Status", *map(masked, params))),
+            *({"title": masked(name), "descends": higher_is_better(name)} for name in metrics),
+            *({"title": title} for title in ("Time", "Cost", "Commit", "Started")),
+        ],
+        rows=[
+            {
+                "command": masked(shlex.join(summary.command)),
+                "cells": [
+                    Cell(masked(text), masked(key) if isinstance(key, str) else key)
+                    for text, key in _cells(summary, params, metrics)
+                ],
+            }
+            for summary in summaries
+        ],
+        ranked_by=masked(summaries[0].ranked_by or ""),
+        charts=[replace(chart, title=masked(chart.title)) for chart in _charts(runs[:_MAX_DRAWN], metrics)],
+        drawn=min(len(runs), _MAX_DRAWN),
+        width=curves.WIDTH,
+        height=curves.HEIGHT,
+        script=script,
+        script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
+    )
+    try:
+        write_atomically(path, page)
+    except OSError as error:
+        raise TrainrigError(f"Cannot write {path}: {error.strerror}.") from None
+
+
+def _cells(summary: RunSummary, params: list[str], metrics: list[str]) -> list[Cell]:
+    values = (summary.metrics.get(name) for name in metrics)
+    return [
+        *(Cell(text, text or None) for text in (summary.id, summary.label or "", str(summary.status))),
+        *(Cell(text := summary.params.get(name, ""), text or None) for name in params),
+        *(Cell("", None) if value is None else Cell(number(value), _key(value)) for value in values),
+        Cell(format_duration(summary.seconds), summary.seconds),
+        Cell(cost_text(summary), summary.cost.get("amount")),
+        Cell(commit := str(summary.git or ""), commit or None),
+        Cell(clock_time(summary.started_at), summary.started_at),
+    ]
+
+
+def _key(value: float) -> float | str | None:
+    """As JavaScript's `Number` reads it."""
+    return None if math.isnan(value) else str(value).replace("inf", "Infinity")
+
+
+def _charts(runs: list[RunFolder], metrics: list[str]) -> list[curves.Chart]:
+    """One for each metric. A line is named by its run's row in the table."""
+    lines: dict[str, dict[str, curves.Series]] = {name: {} for name in metrics}
+    max_points = min(curves.MAX_POINTS, _POINTS_IN_A_CHART // len(runs))
+    for row, run in enumerate(runs):
+        for source in find_sources(run.folder / "output", run.work(run.try_read())):
+            for name, series in curves.read_series(source, max_points).items():
+                lines.get(name, {}).setdefault(str(row), series)
+    changing = [name for name in metrics if not all(each.is_constant for each in lines[name].values())]
+    return [curves.chart(name, lines[name]) for name in changing[: curves.MAX_CHARTS]]
