@@ -4,8 +4,6 @@ import gc
 import marshal
 import os
 import sys
-import zlib
-from importlib import import_module
 
 
 def unpack_and_serve(version: str, size: int) -> None:
@@ -16,10 +14,12 @@ def unpack_and_serve(version: str, size: int) -> None:
     root = os.path.expanduser("~/.trainrig")
     folder = root + "/agent/" + version
     if not os.path.isdir(folder):
+        import zlib
+
         os.makedirs(root, mode=0o700, exist_ok=True)
         partial = folder + "." + os.urandom(4).hex()
         for name, source in marshal.loads(zlib.decompress(bundle)):
-            path = partial + "/trainrig_remote/" + name
+            path = partial + "/" + name
             os.makedirs(os.path.dirname(path), exist_ok=True)
             with open(path, "wb") as file:
                 file.write(source)
@@ -27,9 +27,13 @@ def unpack_and_serve(version: str, size: int) -> None:
             os.rename(partial, folder)
         except OSError:
             # Another login to the same home folder came first.
-            import_module("shutil").rmtree(partial)
-    sys.path.insert(0, folder)
-    import_module("trainrig_remote.agent.serve").main()
+            import shutil
+
+            shutil.rmtree(partial)
+    sys.argv = [folder + "/entry.py", "agent.serve"]
+    with open(sys.argv[0], "rb") as entry:
+        program = entry.read()
+    exec(program, {"__name__": "__main__", "__file__": sys.argv[0]})
 
 
 if __name__ == "__main__":
