@@ -15,11 +15,15 @@ from .wire import AgentError
 def stack_environment(project: str) -> dict[str, str]:
     stack = installed_stack(project)
     env = {**os.environ, "TRAINRIG_CACHE": paths.CACHE, "PYTHONUNBUFFERED": "1"}
-    if stack and stack.spec.activate.strip():
+    if stack and _has_commands(stack.spec.activate):
         env = _after_sourcing(stack.spec.activate, env)
     # Last on the path: `trainrig-trainer`, and a `python` for machines that only have `python3`.
     env["PATH"] = f"{env.get('PATH', os.defpath)}:{_commands()}"
     return {**env, **(stack.spec.env if stack else {})}
+
+
+def _has_commands(script: str) -> bool:
+    return any(line.strip()[:1] not in ("", "#") for line in script.split("\n"))
 
 
 def _after_sourcing(script: str, env: dict[str, str]) -> dict[str, str]:

@@ -35,6 +35,12 @@ def file_digest(path: str, end: int | None = None) -> str:
     return digest.hexdigest()
 
 
+def write_all(descriptor: int, data: bytes | memoryview) -> None:
+    """For many small files, where a file object would double the system calls."""
+    while data:
+        data = data[os.write(descriptor, data) :]
+
+
 def walk(root: str, prefix: str = "") -> Iterator[tuple[str, os.stat_result]]:
     """Every file and link below `root`, by relative path. Links are not followed."""
     try:

@@ -9,14 +9,26 @@ import time
 from .records import list_folder, read_text
 
 MARK = "TRAINRIG_TASK"
+_KERNEL_THREAD = 0x00200000  # PF_KTHREAD. Most of a large machine's processes are these.
+
+
+def _read(pid: int, name: str) -> bytes:
+    """Nothing for a process that is gone or not ours. Every process is read, so this spares a file object."""
+    content = b""
+    try:
+        descriptor = os.open(f"/proc/{pid}/{name}", os.O_RDONLY)
+        try:
+            while block := os.read(descriptor, 1 << 16):
+                content += block
+        finally:
+            os.close(descriptor)
+    except OSError:
+        return b""
+    return content
 
 
 def environment_of(pid: int) -> list[bytes]:
-    try:
-        with open(f"/proc/{pid}/environ", "rb") as file:
-            return file.read().split(b"\0")
-    except OSError:
-        return []
+    return content.split(b"\0") if (content := _read(pid, "environ")) else []
 
 
 def other_pids() -> list[int]:
@@ -32,13 +44,10 @@ def _table() -> dict[int, tuple[int, int]]:
         return {int(pid): (int(up), int(group)) for pid, up, group, state in rows if state[0] != "Z"}
     table = {}
     for pid in other_pids():
-        try:
-            with open(f"/proc/{pid}/stat", "rb", buffering=0) as file:
-                state, parent, group = file.read(512).rpartition(b")")[2].split()[:3]
-        except (OSError, ValueError):
-            continue
-        if state != b"Z":
-            table[pid] = (int(parent), int(group))
+        if fields := _read(pid, "stat").rpartition(b")")[2].split(maxsplit=7):
+            state, parent, group, _, _, _, flags, _ = fields
+            if state != b"Z" and not int(flags) & _KERNEL_THREAD:
+                table[pid] = (int(parent), int(group))
     return table
 
 
@@ -49,10 +58,8 @@ def with_variable(entry: str) -> set[int]:
 
 def process_tree(mark: str, group: int | None) -> set[int]:
     """The process group, those that left it but inherited the mark, and all their descendants."""
-    table = _table()
-    found = {pid for pid, (_, its_group) in table.items() if its_group == group} | with_variable(
-        f"{MARK}={mark}"
-    )
+    table, entry = _table(), os.fsencode(f"{MARK}={mark}")
+    found = {pid for pid, (_, its) in table.items() if its == group or entry in environment_of(pid)}
     while children := {pid for pid, (parent, _) in table.items() if parent in found} - found:
         found |= children
     return found

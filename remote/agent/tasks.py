@@ -102,15 +102,18 @@ def poll(channel: Channel, task: str, offset: int, wait: float) -> TaskState:
     folder = paths.locate(task)
     began = time.monotonic()
     while True:
-        state = state_of(folder)
-        size = os.path.getsize(f"{folder}/log") if exists(folder) else 0
         waited = time.monotonic() - began
         # A moment's wait lets a short task's whole log and its end share one reply.
-        if state.state != "running" or waited >= wait or (size > offset and waited >= 0.05):
+        if not is_locked(f"{folder}/alive") or waited >= wait or (waited >= 0.05 and _size(folder) > offset):
             break
         time.sleep(min(0.05, 0.004 + waited / 10))
+    state, size = state_of(folder), _size(folder)
     for start_at in range(offset, size, BLOCK):
         with open(f"{folder}/log", "rb") as log:
             log.seek(start_at)
             channel.send({"log": True}, log.read(min(BLOCK, size - start_at)))
     return state
+
+
+def _size(folder: str) -> int:
+    return os.path.getsize(f"{folder}/log") if exists(folder) else 0

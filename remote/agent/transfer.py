@@ -8,13 +8,13 @@ from __future__ import annotations
 
 import os
 
-from .files import file_stat, make_room, remove_path, size_of
+from .files import file_stat, make_room, remove_path, size_of, write_all
 from .wire import BLOCK
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable, Generator, Iterable, Iterator
-    from typing import Any, BinaryIO
+    from typing import Any
 
     from .wire import Frame
 
@@ -82,7 +82,7 @@ def _file_records(file: Outgoing) -> Generator[Record, None, bool]:
 
 
 class Receiver:
-    """Turns frames back into files below `root`, handing each whole set to `commit`."""
+    """Turns frames back into files below `root`, and hands each whole set to `commit` to move away."""
 
     def __init__(
         self, root: str, staging: str, commit: Callable[[list[Staged]], None], durable: bool = False
@@ -90,8 +90,9 @@ class Receiver:
         self.changed_while_read: list[str] = []
         self._root, self._staging, self._commit, self._durable = root, staging, commit, durable
         self._staged: list[Staged] = []
-        self._file: BinaryIO | None = None
+        self._file: int | None = None
         self._path = self._partial = ""
+        self._cleared: set[str] = set()
         os.makedirs(staging, exist_ok=True)
         os.makedirs(root, exist_ok=True)
 
@@ -100,8 +101,8 @@ class Receiver:
             for header, block in frames:
                 position = 0
                 for kind, *details in header["records"]:
-                    if kind == "data" and self._file:
-                        self._file.write(memoryview(block)[position : position + details[0]])
+                    if kind == "data" and self._file is not None:
+                        write_all(self._file, memoryview(block)[position : position + details[0]])
                         position += details[0]
                     else:
                         getattr(self, f"_on_{kind}")(*details)
@@ -110,24 +111,25 @@ class Receiver:
 
     def _next_partial(self) -> str:
         partial = f"{self._staging}/{len(self._staged)}.partial"
-        if os.path.lexists(partial):
+        if partial not in self._cleared:  # Of what an interrupted transfer left.
             remove_path(partial)
+            self._cleared.add(partial)
         return partial
 
     def _on_open(self, path: str) -> None:
         self._path, self._partial = path, self._next_partial()
-        self._file = open(self._partial, "wb")  # noqa: SIM115
+        self._file = os.open(self._partial, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
 
     def _on_close(self, stat: str, mode: int, mtime_ns: int) -> None:
-        assert self._file
-        with self._file as file:
-            file.flush()
-            if self._durable:
-                os.fsync(file.fileno())
-            os.chmod(file.fileno(), mode & 0o777)
-            os.utime(file.fileno(), ns=(mtime_ns, mtime_ns))
+        assert self._file is not None
+        if self._durable:
+            os.fsync(self._file)
+        os.chmod(self._file, mode & 0o777)
+        os.utime(self._file, ns=(mtime_ns, mtime_ns))
+        file, self._file = self._file, None
+        os.close(file)
         self._staged.append((self._path, stat, self._partial))
-        self._file, self._partial = None, ""
+        self._partial = ""
 
     def _on_link(self, path: str, stat: str, target: str) -> None:
         os.symlink(target, partial := self._next_partial())
@@ -150,5 +152,5 @@ class Receiver:
             if partial:
                 remove_path(partial)
         file, self._file, self._partial, self._staged = self._file, None, "", []
-        if file:
-            file.close()
+        if file is not None:
+            os.close(file)

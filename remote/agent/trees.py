@@ -6,7 +6,7 @@ import os
 import time
 
 from . import paths
-from .files import make_room, remove_path, remove_with_empty_folders
+from .files import make_room, remove_path, remove_with_empty_folders, write_all
 from .records import read_record, take_lock, write_record
 from .transfer import Receiver
 
@@ -67,16 +67,17 @@ def receive(channel: Channel, tree: str, version: str, deleted: list[str]) -> di
     files = (read_record(_manifest_path(tree)) or {"files": {}})["files"]
     reached = "partial"
     own = _MadeOnHost(root, files, protect=tree.endswith("/copy"))
+    prepared: str | None = None  # The last file's folder, where a new name has nothing in its way.
 
     def commit(staged: list[Staged]) -> None:
+        nonlocal prepared
         for path, stat, partial in staged:
-            own.clear_way(path)
-            if partial and os.path.islink(partial) and own.holds_folder(path):
-                os.unlink(partial)
-            elif partial:
-                own.set_aside(path)
-                os.replace(partial, make_room(root, path))
-            files[path] = [stat, _fingerprint(f"{root}/{path}")]
+            folder, place = path[: path.rfind("/") + 1], f"{root}/{path}"
+            if partial and folder == prepared and not _fingerprint(place):
+                os.replace(partial, place)
+            else:
+                prepared = folder if own.put(path, partial) else None
+            files[path] = [stat, _fingerprint(place)]
 
     def before_folders(frame: Frame) -> Frame:
         """An empty folder is made as it arrives, ahead of any commit."""
@@ -110,7 +111,19 @@ class _MadeOnHost:
         self._moved: list[str] = []
         self._notes: list[str] = []
 
-    def holds_folder(self, path: str) -> bool:
+    def put(self, path: str, partial: str) -> bool:
+        """Give a staged file or link its name. False if there is none, or it is dropped."""
+        self.clear_way(path)
+        if not partial:
+            return False
+        if os.path.islink(partial) and self._holds_folder(path):
+            os.unlink(partial)
+            return False
+        self.set_aside(path)
+        os.replace(partial, make_room(self._root, path))
+        return True
+
+    def _holds_folder(self, path: str) -> bool:
         """A folder of results, where the laptop has a link to its own, stays in place."""
         place = f"{self._root}/{path}"
         if not self._protect or _fingerprint(place) != "folder" or not os.listdir(place):
@@ -190,8 +203,12 @@ def _copy_or_link(source: str, target: str, status: os.stat_result) -> None:
     if status.st_size >= _COPY_BELOW:
         os.link(source, target)
         return
-    with open(source, "rb", buffering=0) as original, open(target, "wb") as copy:
-        copy.write(original.readall())
-        copy.flush()
-        os.chmod(copy.fileno(), status.st_mode & 0o777)
-        os.utime(copy.fileno(), ns=(status.st_atime_ns, status.st_mtime_ns))
+    with open(source, "rb", buffering=0) as original:
+        content = original.readall()
+    copy = os.open(target, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600)
+    try:
+        write_all(copy, content)
+        os.chmod(copy, status.st_mode & 0o777)
+        os.utime(copy, ns=(status.st_atime_ns, status.st_mtime_ns))
+    finally:
+        os.close(copy)

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import threading
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from remote.agent import trees
@@ -14,6 +15,7 @@ from remote.session import Frame, Session
 from remote.sync.tree import Tree
 
 UNKNOWN = "unknown"
+_SHARED_BYTES = 8 << 20
 
 
 @dataclass(frozen=True)
@@ -24,6 +26,22 @@ class Difference:
     @property
     def size(self) -> int:
         return sum(size_of(file.stat) for file in self.send)
+
+
+class SharedFrames:
+    """Small files are read once for all the hosts that lack the same ones."""
+
+    def __init__(self) -> None:
+        self._packed: dict[tuple[Outgoing, ...], list[Frame]] = {}
+        self._room, self._lock = _SHARED_BYTES, threading.Lock()
+
+    def frames(self, difference: Difference) -> Iterable[Frame]:
+        files = tuple(difference.send)
+        with self._lock:
+            if files not in self._packed and (size := difference.size + 256 * len(files)) <= self._room:
+                self._packed[files] = list(_pack(difference))
+                self._room -= size
+        return self._packed.get(files) or _pack(difference)
 
 
 def compare(session: Session, name: str, tree: Tree, version: str | None = UNKNOWN) -> Difference | None:
@@ -41,6 +59,7 @@ def push(
     tree: Tree,
     difference: Difference | None,
     progress: Progress = no_progress,
+    shared: SharedFrames | None = None,
 ) -> list[str]:
     """Apply a difference, and say what of the host's own was in its way.
 
@@ -52,7 +71,7 @@ def push(
         todo = remaining.pop() if remaining else compare(session, name, tree)
         if todo is None:
             return {"changed": [], "kept": []}
-        return session.upload(_frames(todo, progress), trees.receive, name, tree.version, todo.delete)
+        return session.upload(_frames(todo, progress, shared), trees.receive, name, tree.version, todo.delete)
 
     reply = session.retry(attempt)
     if changed := reply["changed"]:
@@ -63,11 +82,15 @@ def push(
     return reply["kept"]
 
 
-def _frames(difference: Difference, progress: Progress) -> Iterator[Frame]:
+def _pack(difference: Difference) -> Iterator[Frame]:
+    return pack([file] for file in difference.send)
+
+
+def _frames(difference: Difference, progress: Progress, shared: SharedFrames | None) -> Iterator[Frame]:
     done, total = 0, difference.size
     progress(done, total)
     try:
-        for header, block in pack([file] for file in difference.send):
+        for header, block in shared.frames(difference) if shared else _pack(difference):
             yield header, block
             progress(done := done + len(block), total)
     except OSError as error:

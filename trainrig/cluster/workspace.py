@@ -16,7 +16,7 @@ from provision import ledger
 from remote.agent.files import file_digest, size_of
 from remote.agent.transfer import Outgoing
 from remote.session import Session
-from remote.sync.push import Difference, compare, push
+from remote.sync.push import Difference, SharedFrames, compare, push
 from remote.sync.tree import Tree, scan_folder, scan_project
 from trainrig.cluster.connect import LIBRARY, ConnectionGroup
 from trainrig.cluster.requirements import read_requirements
@@ -73,12 +73,13 @@ def send_workspace(group: ConnectionGroup, workspace: Workspace, command: str = 
     uses_trainer = inventory.job.keras or "trainer" in (command or " ".join(inventory.job.command))
     if uses_trainer or (inventory.stack.tensorflow or "").lower() != "none":
         trees[LIBRARY] = scan_folder(ROOT / "trainer", "trainer/", without=b"__pycache__\n")
+    shared = SharedFrames()
 
     def send(session: Session) -> Difference:
         held = group.info[session].trees
         lacking = {name: compare(session, name, tree, held[name]) for name, tree in trees.items()}
         for name, tree in trees.items():
-            for kept in push(session, name, tree, lacking[name], progress.part((session, name))):
+            for kept in push(session, name, tree, lacking[name], progress.part((session, name)), shared):
                 group.context.warn(f"[{session.host.name}] {kept}")
         return lacking[group.copy] or Difference([], [])
 
