@@ -127,8 +127,11 @@ def _names_host(names: str, host: str) -> bool:
 def _matches(patterns: list[str], name: str) -> bool:
     """OpenSSH's pattern lists: `*` and `?` are wild, and one match of a `!` pattern rules a name out."""
 
-    def as_regex(pattern: str) -> str:
-        return re.escape(pattern.removeprefix("!")).replace(r"\*", ".*").replace(r"\?", ".")
+    def fits(pattern: str) -> bool:
+        if "*" not in pattern and "?" not in pattern:  # Compiling each line of a long file would be slow.
+            return pattern.lower() == name.lower()
+        regex = re.escape(pattern).replace(r"\*", ".*").replace(r"\?", ".")
+        return bool(re.fullmatch(regex, name, re.IGNORECASE))
 
-    hits = [pattern for pattern in patterns if re.fullmatch(as_regex(pattern), name, re.IGNORECASE)]
+    hits = [pattern for pattern in patterns if fits(pattern.removeprefix("!"))]
     return bool(hits) and not any(pattern.startswith("!") for pattern in hits)
