@@ -5,15 +5,10 @@ from __future__ import annotations
 import shlex
 from functools import cache
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from jinja2 import (
-    BytecodeCache,
-    Environment,
-    FileSystemBytecodeCache,
-    FileSystemLoader,
-    StrictUndefined,
-    Undefined,
-)
+if TYPE_CHECKING:
+    from jinja2 import BytecodeCache, Environment
 
 
 class Verbatim(str):
@@ -21,6 +16,8 @@ class Verbatim(str):
 
 
 def _quote(value: object) -> str:
+    from jinja2 import Undefined
+
     if isinstance(value, Verbatim):
         return value
     if isinstance(value, Undefined):
@@ -37,6 +34,8 @@ def _program(name: str) -> Verbatim:
 
 def compiled_templates() -> BytecodeCache | None:
     """Compiling takes longer than a short job. Settings are compiled in, so the name follows this file."""
+    from jinja2 import FileSystemBytecodeCache
+
     try:
         return FileSystemBytecodeCache(pattern=f"trainrig-{Path(__file__).stat().st_mtime_ns}-%s.cache")
     except (OSError, RuntimeError):
@@ -45,6 +44,8 @@ def compiled_templates() -> BytecodeCache | None:
 
 @cache
 def _environment() -> Environment:
+    from jinja2 import Environment, FileSystemLoader, StrictUndefined
+
     environment = Environment(
         loader=FileSystemLoader(Path(__file__).parent / "templates"),
         bytecode_cache=compiled_templates(),
@@ -59,6 +60,11 @@ def _environment() -> Environment:
     environment.filters["verbatim"] = Verbatim
     environment.globals["program"] = _program
     return environment
+
+
+def preload() -> None:
+    """Jinja is imported on first use. A caller that is waiting for something else can get that done."""
+    _environment()
 
 
 def render(template: str, **values: object) -> str:

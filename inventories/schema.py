@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Annotated, Literal, get_args
+from typing import TYPE_CHECKING, Annotated, Literal, get_args
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
@@ -11,12 +11,20 @@ from inventories.providers import CLOUDS as CLOUDS
 from inventories.providers import PROVIDERS as PROVIDERS
 from inventories.providers import REGISTRY
 
+if TYPE_CHECKING:
+    from typing_extensions import Self
+
 ALTERNATIVES = (("type", "gpu", "machine"), ("regions", "zones", "place"))
 """Pairs of keys under `machines` that exclude each other, and what they choose."""
 
 
 class Section(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, defer_build=True)
+
+    @classmethod
+    def defaults(cls) -> Self:
+        """As `cls()`, which would first build a validator of its own, at a cost to every command."""
+        return cls.model_construct()
 
     @classmethod
     def subsection(cls, key: object) -> type[Section] | None:
@@ -91,7 +99,7 @@ class StackRequest(Section):
     """Where NVIDIA's libraries come from. "none" leaves the GPUs of your own machine unused."""
     requirements: f.ProjectPath | None = None
     setup: f.Texts = ()
-    mirrors: Mirrors = Field(default_factory=Mirrors)
+    mirrors: Mirrors = Field(default_factory=Mirrors.defaults)
 
 
 class Job(Section):
@@ -109,12 +117,12 @@ class Inventory(Section):
     provider: Annotated[str, f.one_of(*PROVIDERS), Field(json_schema_extra={"enum": list(PROVIDERS)})]
     name: f.Name | None = None
     hosts: f.Texts = ()
-    machines: Machines = Field(default_factory=Machines)
-    cloud: Cloud = Field(default_factory=Cloud)
-    ssh: Ssh = Field(default_factory=Ssh)
-    limits: Limits = Field(default_factory=Limits)
-    stack: StackRequest = Field(default_factory=StackRequest)
-    job: Job = Field(default_factory=Job)
+    machines: Machines = Field(default_factory=Machines.defaults)
+    cloud: Cloud = Field(default_factory=Cloud.defaults)
+    ssh: Ssh = Field(default_factory=Ssh.defaults)
+    limits: Limits = Field(default_factory=Limits.defaults)
+    stack: StackRequest = Field(default_factory=StackRequest.defaults)
+    job: Job = Field(default_factory=Job.defaults)
 
     @model_validator(mode="after")
     def _hosts_or_machines(self) -> Inventory:
@@ -122,7 +130,7 @@ class Inventory(Section):
         if self.hosts and not existing:
             message = "`hosts` lists machines that already exist. It needs `provider: ssh`"
             raise f.conflict(message, ("hosts",), ("provider",))
-        if existing and self.machines != Machines():
+        if existing and self.machines != Machines.defaults():
             message = f"`provider: {self.provider}` rents nothing. List `hosts` in place of `machines`"
             raise f.conflict(message, ("machines",), ("provider",))
         for index, host in enumerate(self.hosts):

@@ -13,8 +13,13 @@ T = TypeVar("T")
 R = TypeVar("R")
 
 
-def gather(work: Callable[[T], R], items: Sequence[T]) -> list[R | Exception]:
-    """Each item's result or exception, in order. Ctrl-C does not wait for the threads."""
+def gather(
+    work: Callable[[T], R], items: Sequence[T], meanwhile: Callable[[], object] | None = None
+) -> list[R | Exception]:
+    """Each item's result or exception, in order. Ctrl-C does not wait for the threads.
+
+    This thread calls `meanwhile` before it waits.
+    """
     results: dict[int, R | Exception] = {}
 
     def run(index: int) -> None:
@@ -26,14 +31,18 @@ def gather(work: Callable[[T], R], items: Sequence[T]) -> list[R | Exception]:
     threads = [threading.Thread(target=run, args=[index], daemon=True) for index in range(len(items))]
     for thread in threads:
         thread.start()
+    if meanwhile:
+        meanwhile()
     for thread in threads:
         thread.join()
     return [results[index] for index in range(len(items))]
 
 
-def on_each(work: Callable[[T], R], items: Sequence[T]) -> list[R]:
+def on_each(
+    work: Callable[[T], R], items: Sequence[T], meanwhile: Callable[[], object] | None = None
+) -> list[R]:
     """Wait for all, then raise one error that carries every failure."""
-    results = gather(work, items)
+    results = gather(work, items, meanwhile)
     raise_failures([result for result in results if isinstance(result, Exception)])
     return [result for result in results if not isinstance(result, Exception)]
 

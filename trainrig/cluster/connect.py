@@ -8,12 +8,14 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Literal, TypeVar
 
+from images import rendering
 from inventories.retry import Backoff, retry
 from inventories.vocabulary import Host
 from provision.cluster import Cluster
 from provision.errors import LoginExpired, ProvisionError
 from remote.agent import commands
 from remote.agent.protocol import JobStatus
+from remote.bundle import agent_launch
 from remote.errors import HostKeyRefused, LoginRefused, RemoteError, Unreachable
 from remote.host_info import HostInfo, gather_facts
 from remote.parallel import on_each
@@ -136,7 +138,7 @@ class ConnectionGroup:
         return self.info[session]
 
     def gather_all_facts(self) -> None:
-        self.each(self.gather_facts)
+        on_each(self.gather_facts, self.sessions, meanwhile=_prepare)
 
     def run_command(
         self,
@@ -158,3 +160,9 @@ class ConnectionGroup:
         return session.download(
             read, commands.run, folder, list(command), dict(env), list(secret_names), apart
         )
+
+
+def _prepare() -> None:
+    """Work that fits into the wait for the hosts: first for their logins, then for their agents."""
+    agent_launch()
+    rendering.preload()

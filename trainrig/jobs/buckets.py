@@ -17,7 +17,6 @@ from remote.session import Session
 from remote.storage import open_storage, storage_for
 from remote.sync.from_bucket import take_manifest
 from trainrig.cluster.connect import ConnectionGroup
-from trainrig.cluster.plan import storage_endpoint
 from trainrig.cluster.setup import run_host_steps
 from trainrig.cluster.workspace import Workspace
 from trainrig.context import Context
@@ -126,4 +125,6 @@ def _fetch_logs(bucket: Bucket, run: RunFolder, attempt: Attempt) -> None:
 
 
 def _open(storage: Storage, rehearsal: bool) -> AbstractContextManager[Bucket]:
+    from trainrig.cluster.plan import storage_endpoint
+
     return open_storage(storage, storage_endpoint(rehearsal))

@@ -10,8 +10,6 @@ from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from jinja2 import Environment, FileSystemLoader, StrictUndefined
-
 from images.rendering import compiled_templates
 from inventories.durations import format_duration
 from inventories.files import write_atomically
@@ -54,6 +52,8 @@ def write_report(run: RunFolder) -> None:
 
 def render_page(template: str, **values: object) -> bytes:
     """Every value is escaped."""
+    from jinja2 import Environment, FileSystemLoader, StrictUndefined
+
     environment = Environment(
         loader=FileSystemLoader(Path(__file__).parent),
         autoescape=True,
