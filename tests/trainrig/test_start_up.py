@@ -1,0 +1,50 @@
+"""What keeps a command quick, checked without a clock."""
+
+import subprocess
+import sys
+import zlib
+
+from remote import bundle
+from remote.parallel import on_each
+
+FABFILE = """from invoke import MockContext, task
+
+@task
+def check(c):
+    double = MockContext(run="mocked")
+    print(c.config.colour, double.run("x").stdout, double.run.call_count)
+"""
+
+
+def test_a_train_imports_nothing_slow_that_it_does_not_use(rig, servers):
+    servers.add("a")
+    rig.inventory("ssh", hosts=["a"])
+    done = rig("train", "--", "true", program="trainrig", env={"PYTHONPROFILEIMPORTTIME": "1"})
+    loaded = {line.rpartition("|")[2].strip() for line in done.text.splitlines() if "import time:" in line}
+    assert "trainrig.jobs.submit" in loaded
+    assert not loaded & {"asyncio", "unittest", "yaml", "rich", "numpy", "boto3", "provision.planning"}
+
+
+def test_what_is_put_off_still_works_for_a_fabfile(rig):
+    rig.write("fabfile.py", FABFILE)
+    rig.write("fabric.yaml", "colour: green\n")
+    assert rig("check", program="trainrig").stdout.strip() == "green mocked 1"
+
+
+def test_the_agent_is_packed_once_for_all_hosts(monkeypatch):
+    packed, compress = [], zlib.compress
+    monkeypatch.setattr(zlib, "compress", lambda *given: packed.append(1) or compress(*given))
+    bundle._pack.cache_clear()
+    assert len(set(on_each(lambda _: bundle.agent_launch(), range(16)))) == len(packed) == 1
+
+
+def test_a_python_that_cannot_use_our_bytecode_compiles_the_agent_once(tmp_path):
+    command, payload = bundle.agent_launch()
+    command = command.replace("python3", f"{sys.executable} -O -v", 1)  # -O has bytecode files of its own.
+
+    def compiled():
+        done = subprocess.run(command, shell=True, input=payload, env={"HOME": tmp_path}, capture_output=True)
+        assert done.returncode == 0 and b"trainrig-agent" in done.stdout
+        return [line for line in done.stderr.splitlines() if b"created" in line and bytes(tmp_path) in line]
+
+    assert compiled() and not compiled()
