@@ -12,7 +12,7 @@ hash := \#
 named := $(shell $(if $(INVENTORY),cat '$(INVENTORY)',echo 'provider: $(PROVIDER)') 2>/dev/null | tr -d '\000\r"' | tr A-Z a-z | grep -a '^[^a-z$(hash)]*provider:')
 cloud := $(foreach name,$(CLOUDS),$(if $(findstring $(name),$(named)),$(name)))
 rehearsing := $(if $(filter-out 0 no false,$(REHEARSE)),rehearse)
-NEEDS := $(addprefix $(VENV)/.with-,base $(cloud) $(rehearsing) $(filter board,$(MAKECMDGOALS)))
+NEEDS := $(addprefix $(VENV)/.with-,base $(cloud) $(rehearsing) $(filter board,$(MAKECMDGOALS)) $(if $(filter offers,$(MAKECMDGOALS)),$(CLOUDS)))
 EVERYTHING := $(VENV)/.with-everything
 
 include trainrig/starter/tasks.mk

@@ -10,6 +10,7 @@ TAKES_DATA = {
     "snapshot_cost": False,
     "report_memory": False,
     "spot_replay": False,
+    "past_runs": False,
     "trainer_speed": True,
     "trainer_accuracy": True,
     "tune_search": True,

@@ -31,6 +31,7 @@ class ProviderInfo:
     implementation: str
     """The class, as "module:name"."""
     hosts: Literal["rented", "local", "existing"] = "rented"
+    has_gpus: bool = True
     bakes_images: bool = False
     power_off_ends_billing: bool = False
     """In every market. Where it does not, `deletes_itself` or the cloud's own release time ends the bill."""
@@ -84,6 +85,7 @@ REGISTRY: Mapping[str, ProviderInfo] = {
     "tpu": ProviderInfo(
         "Cloud TPU",
         "provision.tpu.provider:Tpu",
+        has_gpus=False,
         deletes_itself=True,
         bucket_scheme="gs",
         notice=PreemptionNotice(

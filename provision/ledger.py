@@ -16,6 +16,7 @@ from platformdirs import user_state_path
 from pydantic import TypeAdapter
 
 from inventories.files import file_lock, write_atomically
+from inventories.providers import REGISTRY
 from provision import ssh_config
 from provision.cluster import Cluster
 from provision.errors import GoingDown, ProvisionError, Unwritable
@@ -53,9 +54,18 @@ def folder(cluster: Cluster) -> Path:
 
 def scan(project: Path | None = None) -> Listing:
     """Every record, of one project or of all. A damaged one whose project is unknown is listed with each."""
+    return _scan(home() / "clusters", project)
+
+
+def history() -> Listing:
+    """The last records of rented clusters that are gone, kept for their costs."""
+    return _scan(home() / "history", None)
+
+
+def _scan(top: Path, project: Path | None) -> Listing:
     found: list[Cluster] = []
     damaged: list[DamagedRecord] = []
-    for path in sorted((home() / "clusters").glob("*/cluster.json")):
+    for path in sorted(top.glob("*/cluster.json")):
         try:
             found += filter(None, [_read(path)])
         except ProvisionError as error:
@@ -130,9 +140,17 @@ def pin_host_keys(cluster: Cluster, host: str, keys: tuple[str, ...]) -> Cluster
 
 def forget(cluster: Cluster) -> None:
     with _locked():
+        with suppress(ProvisionError, OSError):  # A full disk must not stop a teardown.
+            _add_to_history(cluster)
         (folder(cluster) / "cluster.json").unlink(missing_ok=True)
         shutil.rmtree(folder(cluster), ignore_errors=True)
         _refresh_ssh_config()
+
+
+def _add_to_history(cluster: Cluster) -> None:
+    if (last := reload(cluster)) and last.rentals and REGISTRY[last.inventory.provider].rents:
+        (place := home() / "history" / last.id).mkdir(mode=0o700, parents=True, exist_ok=True)
+        _write(last.with_rental_ended("down"), place)
 
 
 def write_ssh_config() -> Path:
@@ -196,9 +214,9 @@ def _codec() -> TypeAdapter[Cluster]:
     return TypeAdapter(Cluster)
 
 
-def _write(cluster: Cluster) -> None:
+def _write(cluster: Cluster, place: Path | None = None) -> None:
     record = {"format": FORMAT, "cluster": _codec().dump_python(cluster, mode="json")}
-    write_private(folder(cluster) / "cluster.json", json.dumps(record, indent=1))
+    write_private((place or folder(cluster)) / "cluster.json", json.dumps(record, indent=1))
 
 
 def _read(path: Path) -> Cluster | None:
@@ -215,7 +233,7 @@ def _read(path: Path) -> Cluster | None:
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise ProvisionError(
             f"Cannot read the cluster record {path}: {str(error).splitlines()[0]}",
-            f"Move {path.parent} away, then run `trainrig sweep` to find what it had rented.",
+            f"Move {path.parent} away, then run `trainrig cleanup` to find what it had rented.",
         ) from error
 
 

@@ -27,6 +27,7 @@ _NOT_PRECOMPILED = (
     "mpi",
     "network",
     "peer_copy",
+    "pruning",
     "restored",
     "storage",
     "terminal",

@@ -5,20 +5,16 @@ Each method imports its workflow only when it runs, so that a command loads no m
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, BinaryIO, TypedDict
+from typing import TYPE_CHECKING, Any, BinaryIO
 
-from inventories.errors import TrainrigError
-from inventories.overrides import as_json
 from provision import ledger
-from remote.ssh.route import SshOptions
-from trainrig.cluster.select import find_cluster, find_clusters, find_hosts, find_project
-from trainrig.context import Ask, Context
-from trainrig.events import Event
-from trainrig.handles import Cluster, Command, Duration, Run, host_names, seconds, words
+from trainrig.cluster.select import find_cluster, find_clusters, find_hosts
+from trainrig.handles import Cluster, Command, Duration, Run, RunNames, run_names, seconds, words
 from trainrig.jobs.spec import JobOptions
+from trainrig.options import Options as Options
+from trainrig.options import make_context
 from trainrig.packages import OwnPackages
 from trainrig.results.runs import readable_records
 
@@ -28,36 +24,17 @@ if TYPE_CHECKING:
 
     from images.stack import Stack
     from provision.baking import Image
+    from provision.cleanup import Survey
     from provision.provider import Check
-    from provision.sweeping import Survey
     from trainrig.cluster.plan import LaunchPlan
+    from trainrig.results.listing import RunSummary
+    from trainrig.results.spending import MonthlyCost
     from trainrig.workflows.copy import Copied
     from trainrig.workflows.down import DownResult
+    from trainrig.workflows.offers import CloudOffers
+    from trainrig.workflows.prune import PruneResult
     from trainrig.workflows.push import PushResult
     from trainrig.workflows.shell import ExecResult, SshConfig
-
-
-class Options(TypedDict, total=False):
-    """What `Project` and the module's functions take. Most are the flags of the same name."""
-
-    project: str | Path | None
-    """The project's folder. By default, the nearest one with a fabfile or a cluster."""
-    provider: str | None
-    overrides: Mapping[str, object]
-    """Inventory values by dotted key, like {"machines.count": 2}."""
-    name: str | None
-    hosts: Sequence[str]
-    rehearse: bool
-    yes: bool
-    ask: Ask | None
-    """Answers questions. Without it or `yes`, a question raises Declined."""
-    on_event: Callable[[Event], object] | None
-    verbose: bool
-    """Print events as the command line does."""
-    ssh_config: str | Path | None
-    identities: Sequence[str | Path]
-    passphrase: str | None
-    connect_seconds: float | None
 
 
 class Project:
@@ -65,7 +42,7 @@ class Project:
 
     @OwnPackages()
     def __init__(self, inventory: str | Path | None = None, **options: Unpack[Options]) -> None:
-        self._context = _make_context(inventory, options)
+        self._context = make_context(inventory, options)
 
     @property
     def folder(self) -> Path:
@@ -89,6 +66,13 @@ class Project:
         from trainrig.workflows.plan import plan
 
         return plan(self._context)
+
+    @OwnPackages()
+    def offers(self) -> CloudOffers:
+        """Of every cloud that has credentials. Choose a card with the override "machines.gpu"."""
+        from trainrig.workflows.offers import offers
+
+        return offers(self._context)
 
     @OwnPackages()
     def up(self, *, keep: bool = False, setup: bool = True, preflight: bool = True) -> Cluster:
@@ -172,6 +156,53 @@ class Project:
         return [Run(self._context, files) for files, _ in records]
 
     @OwnPackages()
+    def summaries(
+        self, runs: RunNames = (), *, sort: str | None = None, reverse: bool = False
+    ) -> list[RunSummary]:
+        """The rows of `runs`. `sort` is a metric, or "best" for the most fitting one."""
+        from trainrig.results.listing import choose_runs, summarise
+
+        return summarise(choose_runs(self.folder, run_names(runs)), sort, reverse)
+
+    @OwnPackages()
+    def compare(self, runs: RunNames = (), *, sort: str | None = "best", reverse: bool = False) -> Path:
+        """Writes one page with the runs' curves overlaid, and returns it."""
+        from trainrig.workflows.compare import compare
+
+        return compare(self._context, run_names(runs), sort, reverse)
+
+    @OwnPackages()
+    def board(self, runs: RunNames = (), *, port: int | None = None) -> None:
+        """Serves TensorBoard on loopback, until Ctrl-C. By default, for the latest run."""
+        from trainrig.results.listing import choose_runs
+        from trainrig.workflows.board import board
+
+        chosen = choose_runs(self.folder, run_names(runs)) if runs else [self.find_run().files]
+        board(self._context, chosen, port)
+
+    @OwnPackages()
+    def prune(
+        self,
+        runs: RunNames = (),
+        *,
+        older_than: Duration | None = None,
+        discard: bool = False,
+        dry_run: bool = False,
+    ) -> PruneResult:
+        """Asks, then removes ended runs' copies here and on hosts. `discard` deletes their results too."""
+        from trainrig.workflows.prune import prune
+
+        age = None if older_than is None else seconds(older_than, "--older-than")
+        return prune(self._context, run_names(runs), age, discard, dry_run)
+
+    @OwnPackages()
+    def costs(self) -> list[MonthlyCost]:
+        """Of every project, with the clusters that are gone."""
+        from trainrig.workflows.costs import costs
+
+        return costs(self._context)
+
+    @OwnPackages()
     def find_run(self, name: str | None = None) -> Run:
         """By id or the beginning of one. By default, the latest on the chosen cluster or hosts."""
         from trainrig.jobs.select import select_run
@@ -194,11 +225,14 @@ class Project:
         return [Run(self._context, *pair) for pair in pull(self._context, name)]
 
     @OwnPackages()
-    def status(self, again: Callable[[list[dict[str, Any]]], bool] = lambda _: False) -> list[dict[str, Any]]:
+    def status(
+        self, again: Callable[[list[dict[str, Any]]], bool] = lambda _: False, *, everywhere: bool = False
+    ) -> list[dict[str, Any]]:
         """The entries of `status --json`. While `again` returns true, it is called with new ones."""
+        from trainrig.workflows.costs import status_everywhere
         from trainrig.workflows.status import status
 
-        return status(self._context, again)
+        return (status_everywhere if everywhere else status)(self._context, again)
 
     @OwnPackages()
     def exec(
@@ -284,13 +318,13 @@ class Project:
     @OwnPackages()
     def find_resources(self) -> Survey:
         """Our tagged resources in every region of the account. Deletes nothing."""
-        from trainrig.workflows.sweep import find_resources
+        from trainrig.workflows.cleanup import find_resources
 
         return find_resources(self._context)
 
     @OwnPackages()
     def delete_orphans(self, survey: Survey) -> None:
-        from trainrig.workflows.sweep import delete_orphans
+        from trainrig.workflows.cleanup import delete_orphans
 
         delete_orphans(self._context, survey)
 
@@ -330,41 +364,3 @@ def list_clusters(*, everywhere: bool = False, **options: Unpack[Options]) -> li
 def list_runs(**options: Unpack[Options]) -> list[Run]:
     """The latest first."""
     return Project(**options).runs()
-
-
-def _make_context(inventory: str | Path | None, options: Options) -> Context:
-    if unknown := options.keys() - Options.__annotations__.keys():
-        raise TypeError(f"There is no option {unknown.pop()!r}.")
-    if inventory and options.get("provider"):
-        raise TrainrigError("--provider and --inventory both choose the inventory.", "Keep one of them.")
-    folder, config, overrides = (
-        options.get("project"),
-        options.get("ssh_config"),
-        options.get("overrides", {}),
-    )
-    base = Path(folder).expanduser().absolute() if folder else Path.cwd()
-    ssh = SshOptions(
-        config_file=Path(config).expanduser().absolute() if config else None,
-        identities=tuple(str(Path(key).expanduser().absolute()) for key in options.get("identities", ())),
-        passphrase=options.get("passphrase"),
-        connect_seconds=options.get("connect_seconds"),
-        ask=options.get("ask"),
-    )
-    context = Context(
-        project=find_project(base if folder else None),
-        ask=options.get("ask"),
-        yes=options.get("yes", False),
-        inventory=base / Path(inventory).expanduser() if inventory else None,
-        provider=options.get("provider"),
-        overrides=as_json(overrides or {}),
-        name=options.get("name") or (str(overrides["name"]) if overrides and overrides.get("name") else None),
-        hosts=host_names(options.get("hosts", ())),
-        rehearse=options.get("rehearse", False),
-        ssh=ssh,
-    )
-    listeners = [listener] if (listener := options.get("on_event")) else []
-    if options.get("verbose"):
-        from trainrig.terminal.events import EventPrinter
-
-        listeners.append(EventPrinter())
-    return replace(context, emit=lambda event: [listen(event) for listen in listeners])

@@ -32,6 +32,8 @@ Command = str | Sequence[str | Path | int | float]
 """Words, which arrive as they are. One string is split as a shell would, and no shell runs it."""
 Duration = float | str
 """Seconds, or text such as "90m"."""
+RunNames = str | Sequence["str | Run"]
+"""Each is a `Run`, an id or its beginning, a grid's id, or a label."""
 
 
 class Run:
@@ -120,7 +122,7 @@ class Run:
         """Serves TensorBoard on loopback, until Ctrl-C."""
         from trainrig.workflows.board import board
 
-        board(self._context, self.files, port)
+        board(self._context, [self.files], port)
 
     def check_fetched(self) -> Run:
         """Raises when a host's trouble has left the job's end unknown or its results unfetched."""
@@ -245,6 +247,10 @@ def host_names(hosts: Sequence[str]) -> tuple[str, ...]:
     if len(set(names)) < len(names):
         raise TrainrigError(f"--hosts {','.join(names)} names a host twice.", "Name each once.")
     return names
+
+
+def run_names(runs: RunNames) -> list[str]:
+    return [runs] if isinstance(runs, str) else [run if isinstance(run, str) else run.id for run in runs]
 
 
 def words(command: Command) -> tuple[str, ...]:

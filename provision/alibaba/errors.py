@@ -65,7 +65,7 @@ def classify_error(code: str, status: int, message: str, action: str, login: str
         return errors.TryAgain(message)
     if code.startswith("QuotaExceed"):
         remedy = (
-            "Ask for more in Quota Center, under Elastic Compute Service or VPC, or run `trainrig sweep`."
+            "Ask for more in Quota Center, under Elastic Compute Service or VPC, or run `trainrig cleanup`."
         )
         return errors.NoQuota(message, remedy, "quota" if action == "ecs:RunInstances" else "region")
     if code.startswith(_STALE):

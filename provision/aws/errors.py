@@ -57,7 +57,7 @@ def classify_error(code: str, status: int, message: str, action: str, login: str
         return errors.NotYet(message)
     if code.endswith("LimitExceeded"):
         return errors.NoQuota(
-            message, "Run `trainrig sweep`, or raise that limit in Service Quotas.", "region"
+            message, "Run `trainrig cleanup`, or raise that limit in Service Quotas.", "region"
         )
     if code in _STALE or code in _UNPROVEN:
         return errors.LoginExpired(f"{message} (A wrong clock or a disabled region also causes this.)", login)

@@ -22,7 +22,7 @@ from provision.rehearsal.wire import Server
 from provision.rehearsal.world import World
 
 _TICK_SECONDS = 0.1
-# Networks and images wait this long for a `down`, a `sweep` or a launch, once no machine is left.
+# Networks and images wait this long for a `down`, a `cleanup` or a launch, once no machine is left.
 _LINGER_SECONDS = 3600
 
 

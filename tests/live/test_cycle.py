@@ -38,7 +38,7 @@ def inventory():
 
 @pytest.fixture
 def trainrig(inventory, tmp_path):
-    """The state folder is the user's own, so that `sweep` and `down` can finish what a killed test left."""
+    """The state folder is the user's own, so that `cleanup` and `down` can finish what a killed test left."""
     (tmp_path / "live.yaml").write_text(json.dumps(inventory))
 
     def run(*arguments):
@@ -61,7 +61,7 @@ def test_a_machine_is_rented_trains_and_leaves_nothing(inventory, trainrig, tmp_
     place = ["--inventory", "live.yaml", *REHEARSE]
 
     def in_the_account():
-        done, report = trainrig("sweep", *place, "--json")
+        done, report = trainrig("cleanup", *place, "--json")
         assert done.stdout, report
         clusters = json.loads(done.stdout)["clusters"]
         return [

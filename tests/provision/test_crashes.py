@@ -20,9 +20,9 @@ from pathlib import Path
 import pytest
 
 from provision import ledger
+from provision.cleanup import delete_orphans, survey
 from provision.client import connect
 from provision.provider import LaunchRequest
-from provision.sweeping import survey, sweep
 from provision.teardown import teardown
 from tests.provision.steps import inventory, planned, quiet, up
 from tests.support.rehearsal import eventually
@@ -75,7 +75,7 @@ CASES = [
     for command in ("up", "down")
     for action, times in Counter(getattr(scenario, command).split()).items()
     for earlier, mishap, cleanup in product(
-        range(times), ("stall_before", "stall_after", "lost_reply"), ("down", "sweep")
+        range(times), ("stall_before", "stall_after", "lost_reply"), ("down", "cleanup")
     )
 ]
 SAMPLE = [random.Random(name).choice([case for case in CASES if case[0] == name]) for name in SCENARIOS]
@@ -167,7 +167,7 @@ def crash_and_clean_up(cloud, victims, tmp_path, monkeypatch, case):
         shutil.rmtree(ledger.home())
         # With no record, nothing can be known of a resource until the cloud lists it.
         time.sleep(LATE)
-        sweep(survey(inventory(scenario.provider), rehearse=True), quiet)
+        delete_orphans(survey(inventory(scenario.provider), rehearse=True), quiet)
     regions = {held.region for held in before}
     assert [h for h in cloud.resources(given=True) if h.region in regions or not h.given] == before
     assert ledger.clusters() == []

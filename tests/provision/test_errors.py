@@ -8,8 +8,8 @@ import pytest
 from provision import errors, ledger
 from provision.alibaba.errors import classify_error as alibaba
 from provision.aws.errors import classify_error as aws
+from provision.cleanup import delete_orphans, survey
 from provision.doctor import doctor
-from provision.sweeping import survey, sweep
 from provision.teardown import teardown
 from provision.tpu.errors import classify_error as google
 from provision.tpu.errors import failed_operation
@@ -77,7 +77,7 @@ def test_googles_status_and_words_decide_the_outcome(error, kind):
 @pytest.mark.parametrize(
     ("text", "advice"),
     [
-        ('{"format": 1, "clu', "trainrig sweep"),
+        ('{"format": 1, "clu', "trainrig cleanup"),
         (json.dumps({"format": ledger.FORMAT + 1}), "Upgrade trainrig"),
     ],
 )
@@ -108,5 +108,5 @@ def test_one_damaged_record_is_named_and_stops_nothing_else(cloud):
     (found,) = survey(inventory("tpu"), rehearse=True).clusters
     assert found.verdict == "in use" and str(record) in found.reason
     shutil.rmtree(record.parent)
-    sweep(survey(inventory("tpu"), rehearse=True), quiet)
+    delete_orphans(survey(inventory("tpu"), rehearse=True), quiet)
     assert_nothing_left(cloud)

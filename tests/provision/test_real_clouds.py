@@ -7,11 +7,11 @@ from inventories.providers import REGISTRY
 from provision import ledger
 from provision.aws.api import Api
 from provision.baking import bake
+from provision.cleanup import delete_orphans, survey
 from provision.doctor import doctor
 from provision.errors import NoOffers, OutOfCapacity, TryAgain
 from provision.launching import launch
 from provision.recovery import machine_states, relaunch
-from provision.sweeping import survey, sweep
 from provision.teardown import teardown
 from tests.provision.steps import assert_nothing_left, inventory, launches, on_clouds, planned, quiet, up
 from tests.support.rehearsal import eventually
@@ -137,12 +137,12 @@ def test_doctor_reads_the_quota_of_the_gpu_family(cloud):
     assert failures(type="gn7i-c8g1.2xlarge") == []
 
 
-def test_a_region_that_rejects_a_good_login_does_not_stop_a_sweep(cloud):
+def test_a_region_that_rejects_a_good_login_does_not_stop_a_cleanup(cloud):
     ledger.forget(up("aws"))
     cloud.fail("error", "Describe*", where="eu-west-1", code="401 AuthFailure")
     found = survey(inventory("aws"), rehearse=True)
     assert [line.partition(":")[0] for line in found.unsearched] == ["eu-west-1"]
-    sweep(found, quiet)
+    delete_orphans(found, quiet)
     assert_nothing_left(cloud)
 
 

@@ -91,15 +91,15 @@ def test_doctor_names_a_quota_of_zero(rig, spot):
     assert "quota is 0" in rig("doctor", "--rehearse", code=1).text
 
 
-def test_sweep_finds_a_cluster_whose_state_is_lost(rig, spot):
+def test_cleanup_finds_a_cluster_whose_state_is_lost(rig, spot):
     spot.inventory()
     rig("up", "--rehearse")
-    assert "in use" in rig("sweep", "--rehearse", "--yes").text
+    assert "in use" in rig("cleanup", "--rehearse", "--yes").text
     (record,) = rig.state.glob("clusters/*/cluster.json")
     record.unlink()
-    assert "Nothing was deleted" in rig("sweep", "--rehearse", code=1).text
+    assert "Nothing was deleted" in rig("cleanup", "--rehearse", code=1).text
     assert spot.cloud.machines()
-    rig("sweep", "--rehearse", "--yes")
+    rig("sweep", "--rehearse", "--yes")  # Its earlier name.
     spot.assert_empty()
 
 

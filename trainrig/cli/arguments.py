@@ -6,7 +6,6 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 _HOST_FLAGS = ("--hosts", "-H")
-_TAKES_PATHS = "cp"
 
 
 @dataclass(frozen=True)
@@ -15,7 +14,7 @@ class Arguments:
     """For Fabric, without `--hosts` and without anything after `--`."""
     hosts: list[str]
     command: list[str]
-    """What follows `--`, and the paths of `cp`."""
+    """What follows `--`, the paths of `cp`, and the names of runs."""
     tasks: list[str]
     every_host: bool = False
     """`--hosts` was given with no value."""
@@ -45,9 +44,14 @@ def split_arguments(
         elif word in valued_flags and pending and not pending[0].startswith("-"):
             # Joined, so that `--name train` is not taken for a second task.
             words += [f"{word}={pending.pop(0)}"] if word.startswith("--") else [word, pending.pop(0)]
-        elif tasks[-1:] == [_TAKES_PATHS] and not word.startswith("-"):
+        elif tasks and not word.startswith("-") and _is_operand(tasks[-1], word in task_names):
             paths.append(word)
         else:
             words.append(word)
             tasks += [word] if word in task_names else []
     return Arguments(words, hosts, [*paths, *pending], tasks, every_host and not hosts)
+
+
+def _is_operand(task: str, names_a_task: bool) -> bool:
+    """Another task may follow `board`. After the others, a file or label may be called anything."""
+    return task in ("cp", "runs") or (task == "board" and not names_a_task)

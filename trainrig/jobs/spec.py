@@ -69,7 +69,8 @@ def new_spec(
 
 def resumed_spec(context: Context, inventory: Inventory, run: RunFolder, options: JobOptions) -> JobSpec:
     """The run's own code, stack and job, unless the user asked for new ones."""
-    record = run.read()
+    if (record := run.read()).discarded:
+        raise TrainrigError(f"The results of run {run.id} were discarded.", "Start a new run.")
     code = None if options.new_code else load_code(run, context.project)
     if code and record.inventory:
         then = Inventory.model_validate(record.inventory)
@@ -83,6 +84,7 @@ def resumed_spec(context: Context, inventory: Inventory, run: RunFolder, options
     elif not options.new_code:
         context.note(
             f"This computer has no copy of the code of run {run.id}, so the project is used as it is."
+            + (f" The run began at commit {record.git}." if record.git else "")
         )
     command = options.command or tuple(record.command)
     return JobSpec(read_workspace(context, inventory, code), command, label=options.label)

@@ -59,6 +59,11 @@ def load_code(run: RunFolder, project: Path) -> Tree | None:
     return Tree(files)
 
 
+def code_stats(run: RunFolder) -> dict[str, str]:
+    """The size and time of each file, as a host would give them."""
+    return {path: ":".join((stat or "").split(":")[:2]) for path, (stat, _) in _listing(run).items()}
+
+
 def _is_copied(stat: str, link: str | None) -> bool:
     return link is None and stat != FOLDER and size_of(stat) <= COPY_LIMIT
 

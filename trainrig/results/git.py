@@ -2,21 +2,12 @@
 
 from __future__ import annotations
 
+import os
 import subprocess
 from pathlib import Path
 
 from trainrig.results.record import GitState
 
-_STATUS = (
-    "git",
-    "--no-optional-locks",
-    "status",
-    "--porcelain=v2",
-    "--branch",
-    "--no-ahead-behind",
-    "--",
-    ".",
-)
 _SECONDS = 2
 _COMMIT = b"# branch.oid "
 
@@ -25,12 +16,25 @@ def git_state(project: Path) -> GitState | None:
     """None outside Git, before the first commit, and when Git is missing, refuses or is slow."""
     if not any((folder / ".git").exists() for folder in (project, *project.parents)):
         return None
-    try:
-        done = subprocess.run(
-            _STATUS, cwd=project, stdin=subprocess.DEVNULL, capture_output=True, timeout=_SECONDS, check=True
-        )
-    except (OSError, subprocess.SubprocessError):
-        return None
-    lines = done.stdout.splitlines()
+    lines = _git(
+        project, "status", "--porcelain=v2", "--branch", "--no-ahead-behind", "-unormal", "."
+    ).splitlines()
     commit = next((line.removeprefix(_COMMIT).decode() for line in lines if line.startswith(_COMMIT)), "")
     return GitState(commit, any(not line.startswith(b"#") for line in lines)) if commit.isalnum() else None
+
+
+def committed_files(project: Path, commit: str) -> set[str]:
+    """The project's files in a commit. Empty unless a branch or tag has it, since Git may drop any other."""
+    if not (commit.isalnum() and _git(project, "for-each-ref", "--count=1", "--contains", commit)):
+        return set()
+    return set(map(os.fsdecode, _git(project, "ls-tree", "-r", "-z", "--name-only", commit).split(b"\0")))
+
+
+def _git(project: Path, *words: str) -> bytes:
+    command = ["git", "--no-optional-locks", *words]
+    try:
+        return subprocess.check_output(
+            command, cwd=project, stdin=subprocess.DEVNULL, stderr=subprocess.DEVNULL, timeout=_SECONDS
+        )
+    except (OSError, subprocess.SubprocessError):
+        return b""

@@ -10,7 +10,7 @@ from typing import Any
 from provision.cluster import Cluster
 
 FORMAT = 2
-"""Format 1 has no `label`, `params`, `grid`, `git`, `overrides`, `devices` or queued status."""
+"""Format 1 has no `label`, `params`, `grid`, `git`, `overrides`, `discarded`, `devices` or queued status."""
 
 
 class Status(str, Enum):
@@ -113,6 +113,8 @@ class RunRecord:
     git: GitState | None = None
     overrides: dict[str, Any] = field(default_factory=dict)
     """What `--set` and its short forms changed in the inventory, for a resume on new machines."""
+    discarded: bool = False
+    """`runs --prune --discard` has deleted its results, so there is nothing to resume from."""
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> RunRecord:

@@ -9,14 +9,16 @@ yes = $(if $(filter 1 y Y yes Yes YES true True TRUE,$(YES)),--yes)
 rehearse = $(if $(filter-out 0 n N no No NO false False FALSE,$(REHEARSE)),--rehearse)
 unexport ARGS
 
-.PHONY: status doctor plan up run sweep bake setup push train tune down pull ssh ssh-config exec cp logs stop board extend
+.PHONY: status doctor plan up run cleanup sweep bake setup push train tune down pull ssh ssh-config exec cp logs stop board extend runs costs offers
 status ssh exec cp: $(NEEDS)
 	@$(TRAINRIG) $@ $(where) $(value ARGS)
-doctor plan pull: $(NEEDS)
+doctor plan pull offers: $(NEEDS)
 	@$(TRAINRIG) $@ $(where) $(rehearse) $(value ARGS)
-up run sweep bake: $(NEEDS)
+up run cleanup sweep bake: $(NEEDS)
 	@$(TRAINRIG) $@ $(where) $(rehearse) $(yes) $(value ARGS)
 setup push train tune down: $(NEEDS)
 	@$(TRAINRIG) $@ $(where) $(yes) $(value ARGS)
-logs stop board extend ssh-config: $(NEEDS)
+runs: $(NEEDS)
+	@$(TRAINRIG) $@ $(yes) $(value ARGS)
+logs stop board extend ssh-config costs: $(NEEDS)
 	@$(TRAINRIG) $@ $(value ARGS)

@@ -7,7 +7,8 @@ from invoke import Collection
 from trainrig.cli.program import adopt_running_fab
 from trainrig.tasks.hosts import board, cp, exec_, pull, push, setup, ssh, ssh_config, status
 from trainrig.tasks.jobs import logs, run, stop, train, tune
-from trainrig.tasks.machines import bake, doctor, down, extend, init, plan, sweep, up
+from trainrig.tasks.machines import bake, cleanup, doctor, down, extend, init, offers, plan, up
+from trainrig.tasks.results import costs, runs
 
 __all__ = ["ns"]
 
@@ -31,7 +32,7 @@ for _task in (
         exec_,
         cp,
     ),
-    *(run, tune, extend, bake, down, sweep),
+    *(run, tune, extend, bake, down, cleanup, runs, costs, offers),
 ):
     ns.add_task(_task)
 

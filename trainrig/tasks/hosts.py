@@ -98,7 +98,7 @@ def pull(
     return FAILED if any(each.outcome.problems for each in runs) else 0
 
 
-@task(watch="Keep the view up to date.")
+@task(watch="Keep the view up to date.", all="Every project's clusters, with rate, spend and deadline.")
 def status(
     project: Project,
     hosts: str | None = None,
@@ -107,16 +107,20 @@ def status(
     inventory: str | None = None,
     watch: bool = False,
     json: bool = False,
+    all: bool = False,
 ) -> None:
     """Show hosts, GPU use, the job, money spent and time left."""
     from trainrig.terminal import output
     from trainrig.terminal.clusters import mention_others
+    from trainrig.terminal.money import describe_all
     from trainrig.terminal.status import describe_status
 
     def show(reports: list[dict[str, Any]]) -> bool:
         if watch and output.is_terminal():
             output.write_styled("\x1b[H\x1b[2J")
-        if not json:
+        if all and not json:
+            output.say(describe_all(reports))
+        elif not json:
             output.say("\n\n".join(map(describe_status, reports)) or "Nothing is up here.")
         output.report_json({"clusters": reports})
         mention_others(project.folder, [report.get("id", "") for report in reports])
@@ -125,17 +129,26 @@ def status(
         return watch
 
     output.end_with_reader()
-    project.status(again=show)
+    project.status(again=show, everywhere=all)
 
 
-@task(run="Which run. Default: the latest.", port="Default: 6006, or the next free one.")
-def board(project: Project, run: str | None = None, port: str | None = None) -> None:
-    """Serve TensorBoard on loopback, updating while the job runs."""
+@task(
+    takes_command=True,
+    run="Which runs, separated by commas. Default: the latest.",
+    port="Default: 6006, or the next free one.",
+)
+def board(
+    project: Project, run: str | None = None, port: str | None = None, command: Sequence[str] = ()
+) -> None:
+    """Serve TensorBoard on loopback, updating while jobs run: board [RUN...]
+
+    Each RUN is an id or its beginning, a grid's id, or a label.
+    """
     from inventories.errors import TrainrigError
 
     if port is not None and not (port.isdecimal() and int(port) < 65536):
         raise TrainrigError(f"--port {port} is not a port number.")
-    project.find_run(run).board(None if port is None else int(port))
+    project.board([*(run.split(",") if run else ()), *command], port=None if port is None else int(port))
 
 
 @task(takes_command=True, forward="PORT or LOCAL_PORT:[HOST:]PORT: forward it to loopback here. Repeatable.")

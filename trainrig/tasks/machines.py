@@ -61,6 +61,24 @@ def plan(
     output.report_json(clusters.plan_json(found))
 
 
+@task(provider="Ask only this cloud.", inventory="Ask only this inventory's cloud.")
+def offers(
+    project: Project,
+    provider: str | None = None,
+    inventory: str | None = None,
+    rehearse: bool = False,
+    json: bool = False,
+) -> int:
+    """Rank the offers of every cloud that has credentials: offers --gpu T4"""
+    from trainrig.terminal import output
+    from trainrig.terminal.money import show_offers
+
+    show_offers(found := project.offers())
+    ranked = [{"provider": cloud, **asdict(offer)} for cloud, offer in found.offers]
+    output.report_json({**vars(found), "offers": ranked})
+    return 0 if found.offers else FAILED
+
+
 @task(name="What to call the cluster.")
 def up(
     project: Project,
@@ -173,7 +191,7 @@ def down(
 
 
 @task()
-def sweep(
+def cleanup(
     project: Project,
     provider: str | None = None,
     inventory: str | None = None,
@@ -204,3 +222,6 @@ def sweep(
     reports = [{**asdict(found), "deleted": deletes and found in survey.orphans} for found in survey.clusters]
     output.report_json({"account": survey.account, "clusters": reports, "unsearched": survey.unsearched})
     return FAILED if survey.orphans and not deletes else 0
+
+
+cleanup.aliases = ("sweep",)  # Its released name.

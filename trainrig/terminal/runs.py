@@ -13,7 +13,7 @@ from inventories.overrides import format_override
 from inventories.providers import REGISTRY
 from provision.cluster import Cluster
 from trainrig.cluster.select import cluster_with_id
-from trainrig.formats import number, printable, short_path
+from trainrig.formats import number, printable, short_path, size
 from trainrig.results.costs import describe_cost
 from trainrig.results.outcome import RunOutcome
 from trainrig.results.record import RunRecord, Status
@@ -26,6 +26,7 @@ from trainrig.terminal.tables import table
 
 if TYPE_CHECKING:
     from trainrig.results.listing import RunSummary
+    from trainrig.workflows.prune import PruneResult
 
 _SHOWN_METRICS = 4
 _ENDINGS = {
@@ -115,6 +116,18 @@ def show_runs(summaries: Sequence[RunSummary]) -> None:
     filled = [column for column in zip(heading, *rows, strict=True) if any(column[1:])]
     cells = [[printable(cell) for cell in row] for row in zip(*filled, strict=True)]
     output.say(table(cells) if summaries else "This project has no runs yet.")
+
+
+def show_pruned(result: PruneResult, dry_run: bool) -> None:
+    for kept in result.kept:
+        output.say(f"Kept run {kept.run}{f' on {kept.host}' if kept.host else ''}: {kept.reason}.")
+    for problem in result.problems:
+        output.error(problem)
+    freed = size(sum(removal.size for removal in result.removed))
+    if result.removed:
+        output.say(f"That would free {freed}." if dry_run else f"Freed {freed}.")
+    else:
+        output.say("Nothing was pruned. To delete results too, add --discard, with runs or --older-than.")
 
 
 def show_detached(run: RunFolder, cluster: Cluster | None) -> None:

@@ -1,4 +1,4 @@
-"""`board`: TensorBoard on loopback. It reads the run's folder here, so its history outlasts any machine."""
+"""`board`: TensorBoard on loopback. It reads runs' folders here, so their history outlasts any machine."""
 
 from __future__ import annotations
 
@@ -9,33 +9,47 @@ import subprocess
 import sys
 import tempfile
 import threading
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
 from inventories.errors import TrainrigError
 from provision.errors import MissingExtra
 from trainrig.context import Context
+from trainrig.formats import counted, printable
 from trainrig.jobs.finalise import attach
 from trainrig.jobs.follow import FollowOptions
 from trainrig.results.runs import RunFolder
 
 _REFRESH_SECONDS = 2
+_LONGEST_TITLE = 200
 _BOARD_FILE = re.compile(r"tfevents|^projector_config")
 
 
-def board(context: Context, run: RunFolder, port: int | None) -> None:
+def board(context: Context, runs: Sequence[RunFolder], port: int | None) -> None:
     """Serves until Ctrl-C."""
     if importlib.util.find_spec("tensorboard") is None:
         raise MissingExtra("board", "tensorboard")
     with tempfile.TemporaryDirectory(prefix="trainrig-board-") as view:
-        _link_results(run, Path(view))
-        _serve(context, run, Path(view), port)
+        places = {run: Path(view, _title(run) if len(runs) > 1 else "") for run in runs}
+        for run, place in places.items():
+            _link_results(run, place)
+        _serve(context, places, Path(view), port)
 
 
-def _serve(context: Context, run: RunFolder, view: Path, port: int | None) -> None:
+def _title(run: RunFolder) -> str:
+    """TensorBoard names a run after its folder."""
+    record = run.read()
+    words = [run.id, record.label or "", *(f"{name}={value}" for name, value in record.params.items())]
+    title = printable(" ".join(filter(None, words))).replace("/", "_")
+    return title.encode()[:_LONGEST_TITLE].decode(errors="ignore")
+
+
+def _serve(context: Context, places: dict[RunFolder, Path], view: Path, port: int | None) -> None:
     closed = threading.Event()
-    threading.Thread(target=_keep_fetching, args=[context, run, closed], daemon=True).start()
-    context.note(f"TensorBoard for run {run.id}. Ctrl-C ends it, and leaves the job alone.")
+    threading.Thread(target=_keep_fetching, args=[context, list(places), closed], daemon=True).start()
+    shown = counted(len(places), "run") if len(places) > 1 else f"run {next(iter(places)).id}"
+    context.note(f"TensorBoard for {shown}. Ctrl-C ends it, and leaves jobs alone.")
     command = [sys.executable, "-I", "-m", "tensorboard.main", "--logdir", str(view)]
     command += ["--host", "127.0.0.1", "--load_fast", "false", "--reload_interval", str(_REFRESH_SECONDS)]
     # A replacement machine's event file must not end the reading of those before it.
@@ -48,7 +62,8 @@ def _serve(context: Context, run: RunFolder, view: Path, port: int | None) -> No
     ):
         try:
             while server.poll() is None:
-                _link_results(run, view)
+                for run, place in places.items():
+                    _link_results(run, place)
                 with suppress(subprocess.TimeoutExpired):
                     server.wait(_REFRESH_SECONDS)
             if server.returncode:
@@ -75,12 +90,19 @@ def _link_results(run: RunFolder, view: Path) -> None:
                         (place / inner / name).symlink_to(Path(folder, name).absolute())
 
 
-def _keep_fetching(context: Context, run: RunFolder, closed: threading.Event) -> None:
+def _keep_fetching(context: Context, runs: list[RunFolder], closed: threading.Event) -> None:
     """Follows each attempt in turn, in case no other terminal does."""
+    followers: dict[RunFolder, threading.Thread] = {}
     while not closed.is_set():
-        try:
-            if run.is_running():
-                attach(context, run, FollowOptions(stream=False))
-        except TrainrigError as error:
-            context.warn(str(error))
+        for run in runs:
+            if not (run in followers and followers[run].is_alive()) and run.is_running():
+                followers[run] = threading.Thread(target=_follow, args=[context, run], daemon=True)
+                followers[run].start()
         closed.wait(_REFRESH_SECONDS)
+
+
+def _follow(context: Context, run: RunFolder) -> None:
+    try:
+        attach(context, run, FollowOptions(stream=False))
+    except TrainrigError as error:
+        context.warn(str(error))

@@ -6,9 +6,9 @@ import pytest
 
 from provision import ledger, ownership
 from provision.baking import bake, list_images
+from provision.cleanup import delete_orphans, survey
 from provision.errors import WrongAccount
 from provision.provider import Account
-from provision.sweeping import survey, sweep
 from tests.provision.steps import assert_nothing_left, ids, inventory, on_clouds, quiet, up
 from tests.support.rehearsal import eventually
 
@@ -26,7 +26,7 @@ def surveyed(provider):
 
 
 @on_clouds
-def test_sweep_deletes_orphans_and_spares_everything_else(cloud, provider, tmp_path):
+def test_cleanup_deletes_orphans_and_spares_everything_else(cloud, provider, tmp_path):
     orphan = up(provider, name="orphan")
     orphaned = ids(cloud.resources())
     ledger.forget(orphan)
@@ -45,22 +45,22 @@ def test_sweep_deletes_orphans_and_spares_everything_else(cloud, provider, tmp_p
         "elsewhere": "in use",
         "theirs": "someone else's",
     }
-    sweep(found, quiet)
+    delete_orphans(found, quiet)
     assert ids(cloud.resources()) == spared
 
 
-def test_sweep_looks_beyond_the_inventorys_regions(cloud):
+def test_cleanup_looks_beyond_the_inventorys_regions(cloud):
     up("aws", regions=["eu-west-1"])
     shutil.rmtree(ledger.home())
-    sweep(surveyed("aws"), quiet)
+    delete_orphans(surveyed("aws"), quiet)
     assert_nothing_left(cloud)
 
 
-def test_sweep_clears_what_a_deadline_left(cloud):
+def test_cleanup_clears_what_a_deadline_left(cloud):
     up("alibaba", limits={"lifetime": "1h"})
     cloud.configure(clock_ahead=3700)
     eventually(lambda: not cloud.machines())
-    sweep(surveyed("alibaba"), quiet)
+    delete_orphans(surveyed("alibaba"), quiet)
     assert_nothing_left(cloud)
 
 
@@ -74,7 +74,7 @@ def test_a_survey_holds_for_its_own_account_only(cloud):
     found = surveyed("tpu")
     cloud.configure(account="210987654321")
     with pytest.raises(WrongAccount):
-        sweep(found, quiet)
+        delete_orphans(found, quiet)
     assert cloud.machines()
 
 

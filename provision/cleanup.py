@@ -74,7 +74,7 @@ def survey(inventory: Inventory, *, rehearse: bool = False) -> Survey:
     )
 
 
-def sweep(surveyed: Survey, report: Report) -> None:
+def delete_orphans(surveyed: Survey, report: Report) -> None:
     """Delete the survey's orphans, and nothing else."""
     client = connect(surveyed.inventory, surveyed.rehearsal)
     if client.account.id != surveyed.account:
