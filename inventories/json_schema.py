@@ -49,7 +49,8 @@ DESCRIPTIONS = {
     "limits.lifetime": "Machines end this long after the first launch, such as 90m or 4h.",
     "limits.budget": "The most to spend over all relaunches, in the offer's currency.",
     "limits.idle": "End machines that have had no job and no login for this long.",
-    "limits.relaunches": "How many times `run` replaces preempted machines.",
+    "limits.relaunches": "How often `run` replaces preempted machines. Unset, only fruitless ones count.",
+    "limits.finish_within": "Finish this long after the first try to launch, on demand if need be.",
     "stack": "What to install.",
     "stack.tensorflow": "A release, or `none`. By default, the newest that fits the hardware.",
     "stack.horovod": "Build Horovod, with OpenMPI.",
@@ -70,6 +71,8 @@ DESCRIPTIONS = {
     "job.data": "Project paths, and the bucket folders that hosts download to them.",
     "job.scratch": "Project paths where the job keeps caches and downloads, which are no results.",
     "job.storage": "An s3://, oss:// or gs:// folder that results also go to.",
+    "job.duration": "How long the job takes when nothing interrupts it, such as 48h.",
+    "job.resumes": "The job saves on SIGTERM and goes on from its save, so it may be moved back to spot.",
     "job.keras": "Gives every model.fit checkpoints, a resume, progress and curves.",
 }
 _TEXT: Schema = {"type": ["string", "number", "boolean", "null"]}

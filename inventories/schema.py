@@ -80,6 +80,14 @@ class Limits(Section):
     budget: Annotated[f.Money, Field(gt=0)] | None = None
     idle: f.Seconds | None = None
     relaunches: Annotated[int, Field(ge=0)] = 10
+    finish_within: f.Seconds | None = None
+
+    @model_validator(mode="after")
+    def _outlive_the_finish(self) -> Limits:
+        """By default, so that a job that is a little late is not cut off."""
+        if self.finish_within and "lifetime" not in self.model_fields_set:
+            self.__dict__["lifetime"] = self.finish_within + max(1800, self.finish_within / 10)
+        return self
 
 
 class Mirrors(Section):
@@ -111,6 +119,8 @@ class Job(Section):
     scratch: Annotated[tuple[f.ProjectPath, ...], f.Several] = ()
     storage: f.BucketUrl | None = None
     keras: bool = False
+    duration: f.Seconds | None = None
+    resumes: bool = False
 
 
 class Inventory(Section):

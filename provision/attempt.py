@@ -43,7 +43,10 @@ def start_machines(
         else None
         for index in range(cluster.inventory.machines.count)
     }
-    deadline, lifetime = _deadline(client, cluster, offer)
+    now = cluster.now()
+    deadline, lifetime = _deadline(client, cluster, offer, now)
+    is_first = deadline and not cluster.is_relaunch
+    expires_at = now + cluster.inventory.limits.lifetime if is_first else cluster.expires_at
     cluster = ledger.update_unless_going_down(
         cluster,
         lambda current: replace(
@@ -51,6 +54,7 @@ def start_machines(
             offer=offer,
             attempt=attempt,
             deadline=deadline,
+            expires_at=expires_at,
             slots=tuple(Slot(name, key.public if key else None) for name, key in keys.items()),
             regions=tuple(dict.fromkeys([*current.regions, offer.region])),
         ),
@@ -92,7 +96,7 @@ def pause(client: ProviderClient, cluster: Cluster) -> None:
 
 def waits_in_queue(cluster: Cluster) -> bool:
     """Then the lifetime starts with the machine. A relaunch keeps the deadline that it has."""
-    return cluster.inventory.machines.queued and not cluster.relaunches
+    return cluster.inventory.machines.queued and not cluster.is_relaunch
 
 
 def lifetime_of(cluster: Cluster, offer: Offer) -> float:
@@ -103,6 +107,9 @@ def _retry_while_quota_frees(
     start: Callable[[], None], client: ProviderClient, cluster: Cluster, offer: Offer, report: Report
 ) -> None:
     """Our own last machines hold their quota for some minutes. Machines that have started meanwhile stay."""
+    if cluster.is_replacement:
+        start()  # The old machines keep their quota for as long as the job needs them.
+        return
     ends = [
         r.end
         for r in cluster.rentals
@@ -111,6 +118,12 @@ def _retry_while_quota_frees(
     free_at = max(ends, default=0) + client.timeouts.quota_release
     said = False
 
+    def should_wait(error: BaseException) -> bool:
+        nonlocal free_at
+        if ends and cluster.retired and _is_still_listed(client, cluster, offer.region):
+            free_at = min(cluster.now(), max(ends) + client.timeouts.removal) + client.timeouts.quota_release
+        return cluster.now() < free_at
+
     def before_pause(error: BaseException) -> None:
         nonlocal said
         ledger.update_unless_going_down(cluster, lambda current: current)
@@ -118,22 +131,28 @@ def _retry_while_quota_frees(
             report(f"Waiting for the quota of the previous machines to come free in {offer.region}")
         said = True
 
-    backoff = Backoff(client.timeouts.poll * 2, client.timeouts.poll * 8, timeout=free_at - cluster.now())
-    retry(start, NoQuota, backoff, before_pause=before_pause)
+    backoff = Backoff(client.timeouts.poll * 2, client.timeouts.poll * 8)
+    retry(start, NoQuota, backoff, should_retry=should_wait, before_pause=before_pause)
 
 
-def _deadline(client: ProviderClient, cluster: Cluster, offer: Offer) -> tuple[int | None, int | None]:
+def _is_still_listed(client: ProviderClient, cluster: Cluster, region: str) -> bool:
+    return any(r.name in cluster.retired and not r.deleted for r in client.resources_of(cluster, region))
+
+
+def _deadline(
+    client: ProviderClient, cluster: Cluster, offer: Offer, now: float
+) -> tuple[int | None, int | None]:
     """The latest end, and for a queued machine its lifetime from first boot."""
     if not isinstance(client.provider, Cloud):
         return None, None
-    inventory, now = cluster.inventory, cluster.now()
+    inventory = cluster.inventory
     bought = seconds_bought(offer, inventory, cluster.cost_at_ceiling())
     if bought <= offer.shortest_rental:
         raise NoCapacity(f"What is left of `limits.budget` does not pay for {offer}.")
     lifetime = min(bought, inventory.limits.lifetime)
     if waits_in_queue(cluster):
         return int(now + inventory.machines.queue_timeout + lifetime), int(lifetime)
-    end = min(now + bought, cluster.deadline or math.inf) if cluster.relaunches else now + lifetime
+    end = min(now + bought, cluster.lifetime_end() or math.inf) if cluster.is_relaunch else now + lifetime
     step = client.provider.traits.deadline_step if end - now > offer.shortest_rental else 1
     return int(end // step * step), None
 

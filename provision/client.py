@@ -54,6 +54,10 @@ class ProviderClient:
 def connect(inventory: Inventory, rehearse: bool = False) -> ProviderClient:
     build = _provider_class(inventory.provider)
     cloud = inventory.cloud
+    if inventory.limits.finish_within and REGISTRY[inventory.provider].rents:
+        # The cloud then lists on-demand offers too. `spot_policy` says whether one is taken.
+        machines = inventory.machines.model_copy(update={"on_demand_fallback": True})
+        inventory = inventory.model_copy(update={"machines": machines})
     if rehearse and REGISTRY[inventory.provider].rents:
         from provision.rehearsal.client import stand_in
 

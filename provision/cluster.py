@@ -25,7 +25,7 @@ class Rental:
     start: float
     end: float | None = None
     why_ended: str | None = None
-    """"reclaimed", "gone", "failed" or "down"."""
+    """"reclaimed", "moved", "gone", "failed" or "down"."""
 
 
 @dataclass(frozen=True)
@@ -48,6 +48,26 @@ class Slot:
     name: str
     host_key: str | None = None
     """The public half of the key in its user data."""
+
+
+@dataclass(frozen=True)
+class Replacement:
+    """Machines that are rented beside a cluster's own, to take their place."""
+
+    first_rental: int
+    """The cluster's rentals from this index on are theirs."""
+    old_end: float | None = None
+    """When the cloud ends the old machines, if that is before their deadline."""
+    phase: Phase = "launching"
+    hosts: tuple[Host, ...] = ()
+    offer: Offer | None = None
+    deadline: float | None = None
+    exposed_host_keys: tuple[str, ...] = ()
+    image: str | None = None
+    slots: tuple[Slot, ...] = ()
+
+
+_OF_THE_MACHINES = ("phase", "hosts", "offer", "deadline", "exposed_host_keys", "image", "slots")
 
 
 @dataclass(frozen=True)
@@ -80,6 +100,61 @@ class Cluster:
     attempt: int = 0
     slots: tuple[Slot, ...] = ()
     intents: tuple[Intent, ...] = ()
+    expires_at: float | None = None
+    """The end of `limits.lifetime`. A budget can make the deadline earlier."""
+    relaunch_limit_is_set: bool | None = None
+    """By the user, which the stored inventory cannot tell. Format 1 does not know."""
+    fruitless_relaunches: int = 0
+    """How many in a row have followed machines on which the job made no progress."""
+    moves: int = 0
+    """How often machines were given up by choice."""
+    changeover: float | None = None
+    """Seconds from a launch to the job's first step, as measured."""
+    retired: tuple[str, ...] = ()
+    """Names of earlier machines that are being deleted. A launch does not wait for them."""
+    replacement: Replacement | None = None
+    is_replacement: bool = False
+    """Set on what `as_replacement` returns, and never in the ledger."""
+
+    @property
+    def is_relaunch(self) -> bool:
+        """It has had machines before those that it has or is getting."""
+        return bool(self.relaunches or self.moves or self.is_replacement)
+
+    def lifetime_end(self) -> float | None:
+        """`extend` may have moved the deadline beyond `limits.lifetime`."""
+        return max(filter(None, [self.expires_at, self.deadline]), default=None)
+
+    def as_replacement(self) -> Cluster | None:
+        """The cluster as it will be, which is launched like any other. The ledger maps changes back.
+
+        The old machines count as paid to their end, so a budget holds even if nobody removes them.
+        """
+        if (new := self.replacement) is None:
+            return None
+        end = new.old_end or self.deadline
+        old = (r if r.end else replace(r, end=end) for r in self.rentals[: new.first_rental])
+        view = replace(
+            self,
+            **{name: getattr(new, name) for name in _OF_THE_MACHINES},
+            rentals=(*old, *self.rentals[new.first_rental :]),
+            expires_at=self.lifetime_end(),
+            retired=(*self.retired, *(slot.name for slot in self.slots)),
+            is_replacement=True,
+        )
+        return replace(view, phase="going down") if self.phase == "going down" else view
+
+    def with_replacement(self, view: Cluster) -> Cluster:
+        """The inverse of `as_replacement`."""
+        assert self.replacement
+        first = self.replacement.first_rental
+        return replace(
+            view,
+            **{name: getattr(self, name) for name in (*_OF_THE_MACHINES, "expires_at", "retired")},
+            replacement=replace(self.replacement, **{name: getattr(view, name) for name in _OF_THE_MACHINES}),
+            rentals=(*self.rentals[:first], *view.rentals[first:]),
+            is_replacement=False,
+        )
 
     def now(self) -> float:
         return time.time() + self.clock_offset

@@ -82,6 +82,8 @@ class WrongAccount(ProvisionError):
 class NoOffers(ProvisionError):
     """Nothing matches the inventory, or every offer was refused."""
 
+    refusals: tuple[Refused, ...] = ()
+
 
 class OutOfCapacity(NoOffers):
     """Every offer was refused, and at least one only for now."""

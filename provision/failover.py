@@ -54,7 +54,7 @@ def take_first_available(
             if not image and fingerprint and (stack := fingerprint(offer)):
                 image = baked_image(client, cluster, offer.region, stack, report)
             started = start_machines(client, cluster, offer, image, render_boot, report)
-            return _leave_other_regions(client, await_hosts(client, started, offer, report), offer, report)
+            return leave_other_regions(client, await_hosts(client, started, offer, report), report)
         except Unreachable:
             raise
         except (Refused, TryAgain) as failure:
@@ -68,14 +68,15 @@ def take_first_available(
                 # When the whole API is failing, the caller may wait that out.
                 raise (failure if isinstance(failure, TryAgain) else remains) from None
             cluster = ledger.update(cluster, lambda current: replace(current, deadline=deadline))
-    raise _exhausted(refusals, relaunching=cluster.relaunches > 0)
+    raise _exhausted(refusals, cluster)
 
 
 def abandon_attempt(client: ProviderClient, cluster: Cluster, why: str, report: Report) -> Cluster:
     """Remove the machines, and keep the network for the next attempt."""
     cluster = ledger.update_unless_going_down(cluster, lambda current: current)
-    had_machines = bool(cluster.hosts) or any(intent.kind in RENTED for intent in cluster.intents)
-    remove_resources(client, cluster, report, kinds=RENTED)
+    asked_for = any(i.kind in RENTED and i.name not in cluster.retired for i in cluster.intents)
+    had_machines = bool(cluster.hosts) or asked_for
+    remove_resources(client, cluster, report, kinds=RENTED, spare=cluster.retired)
 
     def reset(current: Cluster) -> Cluster:
         if not had_machines:
@@ -97,8 +98,11 @@ def shares_cause(offer: Offer, refused: Offer, error: Refused) -> bool:
     }[error.scope]
 
 
-def _leave_other_regions(client: ProviderClient, cluster: Cluster, offer: Offer, report: Report) -> Cluster:
-    if others := tuple(region for region in cluster.regions if region != offer.region):
+def leave_other_regions(client: ProviderClient, cluster: Cluster, report: Report) -> Cluster:
+    """Not while earlier machines may be there."""
+    if cluster.retired or cluster.offer is None:
+        return cluster
+    if others := tuple(region for region in cluster.regions if region != cluster.offer.region):
         # No need to wait for late arrivals: `down` looks in these regions again.
         try:
             remove_resources(client, replace(cluster, intents=()), report, regions=others)
@@ -107,13 +111,17 @@ def _leave_other_regions(client: ProviderClient, cluster: Cluster, offer: Offer,
     return cluster
 
 
-def _exhausted(refusals: list[tuple[Offer, Refused]], relaunching: bool) -> NoOffers:
+def _exhausted(refusals: list[tuple[Offer, Refused]], cluster: Cluster) -> NoOffers:
     lines = [f"  {offer}: {error.message}" for offer, error in refusals]
     remedies = [error.remedy for _, error in refusals if error.remedy]
-    # A relaunch has had its quota before, so whatever holds it now may let it go.
-    kinds = (NoCapacity, NoQuota) if relaunching else (NoCapacity,)
+    # A relaunch has had its quota before, so whatever holds it now may let it go. With a finish time,
+    # on-demand can step in if it does not.
+    waits_for_quota = cluster.is_relaunch or cluster.inventory.limits.finish_within
+    kinds = (NoCapacity, NoQuota) if waits_for_quota else (NoCapacity,)
     temporary = any(isinstance(error, kinds) for _, error in refusals)
     if temporary:
         remedies.append("Try again later, or allow more types or regions under `machines`.")
     kind = OutOfCapacity if temporary else NoOffers
-    return kind("\n".join(["No offer could be launched.", *lines]), "\n".join(dict.fromkeys(remedies)))
+    exhausted = kind("\n".join(["No offer could be launched.", *lines]), "\n".join(dict.fromkeys(remedies)))
+    exhausted.refusals = tuple(error for _, error in refusals)
+    return exhausted

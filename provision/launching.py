@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import secrets
 import time
+from collections.abc import Callable
 from dataclasses import replace
 
 from inventories.boot import RenderBoot
@@ -30,8 +31,12 @@ def launch(
     *,
     fingerprint: Fingerprint | None = None,
     keep: bool = False,
+    rent: Callable[[Cluster], Cluster] | None = None,
 ) -> Cluster:
-    """On failure or Ctrl-C, what was made is removed unless `keep`. A cluster that was up is left alone."""
+    """On failure or Ctrl-C, what was made is removed unless `keep`. A cluster that was up is left alone.
+
+    `rent` gets the machines, in place of one try at each of the plan's offers.
+    """
     if not plan.offers:
         raise NoOffers("The plan has no offers left.")
     client = connect(plan.inventory, plan.rehearsal)
@@ -53,10 +58,15 @@ def launch(
             if cluster.phase == "up":
                 return _converge(client, cluster, plan.inventory, report)
             ours = True
-            cluster = ledger.update(cluster, lambda c: replace(c, inventory=plan.inventory))
+            is_set = "relaunches" in plan.inventory.limits.model_fields_set
+            cluster = ledger.update(
+                cluster, lambda c: replace(c, inventory=plan.inventory, relaunch_limit_is_set=is_set)
+            )
             cluster = _resume(client, cluster, plan, report)
             if cluster.phase == "up":
                 return cluster
+            if rent:
+                return rent(cluster)
             return take_first_available(client, cluster, plan.offers, render_boot, report, fingerprint)
     except BaseException as error:
         if ours and not keep:

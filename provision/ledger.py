@@ -21,7 +21,7 @@ from provision import ssh_config
 from provision.cluster import Cluster
 from provision.errors import GoingDown, ProvisionError, Unwritable
 
-FORMAT = 1
+FORMAT = 2
 _LOCK_SECONDS = 30
 
 
@@ -85,7 +85,8 @@ def clusters(project: Path | None = None) -> list[Cluster]:
 
 
 def reload(cluster: Cluster) -> Cluster | None:
-    return _read(folder(cluster) / "cluster.json")
+    stored = _read(folder(cluster) / "cluster.json")
+    return stored.as_replacement() if stored and cluster.is_replacement else stored
 
 
 def add(cluster: Cluster) -> Cluster:
@@ -215,6 +216,8 @@ def _codec() -> TypeAdapter[Cluster]:
 
 
 def _write(cluster: Cluster, place: Path | None = None) -> None:
+    if cluster.is_replacement and (stored := _read(folder(cluster) / "cluster.json")):
+        cluster = stored.with_replacement(cluster)
     record = {"format": FORMAT, "cluster": _codec().dump_python(cluster, mode="json")}
     write_private((place or folder(cluster)) / "cluster.json", json.dumps(record, indent=1))
 

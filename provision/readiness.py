@@ -27,6 +27,7 @@ def await_hosts(client: ProviderClient, cluster: Cluster, offer: Offer, report: 
             current = replace(
                 current,
                 deadline=min(current.deadline, int(start + lifetime_of(current, offer))),
+                expires_at=start + current.inventory.limits.lifetime,
                 rentals=(*current.rentals[:-1], replace(current.rentals[-1], start=start)),
             )
         exposed = tuple(host.name for host in hosts) if client.provider.traits.presets_host_key else ()
@@ -62,7 +63,8 @@ def hosts_of(client: ProviderClient, cluster: Cluster, machines: list[Resource])
 def _await_machines(client: ProviderClient, cluster: Cluster, offer: Offer, report: Report) -> list[Resource]:
     wanted = cluster.inventory.machines
     began = time.monotonic()
-    give_up = began + client.timeouts.start + (wanted.queue_timeout if wanted.queued else 0)
+    queue = min(wanted.queue_timeout, client.timeouts.queue) if wanted.queued else 0
+    give_up = began + client.timeouts.start + queue
     last_seen = {slot.name: began for slot in cluster.slots}
     said: set[str] = set()
     while True:

@@ -13,14 +13,22 @@ from provision.errors import AlreadyGone, LoginExpired, ProvisionError, Refused,
 from provision.resources import DELETION_ORDER, RENTED, Resource
 
 _POLLS_BETWEEN_REQUESTS = 10
+_ENDED = ("reclaimed", "gone")
 # A refusal with an unknown code may be a transient one that is newer than this code.
 _TRIES_WHEN_UNEXPLAINED = 5
 
 
 def remove(
-    client: ProviderClient, listing: Callable[[], list[Resource]], intents: Iterable[Intent], report: Report
-) -> None:
-    """An empty listing counts only once each recent create call is accounted for."""
+    client: ProviderClient,
+    listing: Callable[[], list[Resource]],
+    intents: Iterable[Intent],
+    report: Report,
+    wait: bool = True,
+) -> bool:
+    """An empty listing counts only once each recent create call is accounted for.
+
+    Without `wait`, it returns False as soon as all that is left is on its way out.
+    """
     timeouts = client.timeouts
     give_up = time.monotonic() + timeouts.removal
     # Counted from now at the latest, in case the clock has been set back.
@@ -36,7 +44,10 @@ def remove(
         unseen = {i: until for i, until in unseen.items() if i.id not in ids and until > listed_at}
         remaining = list({r.id: r for r in listed if not r.deleted}.values())
         if not remaining and not unseen:
-            return
+            return True
+        ending = (r.id in requested or (r.id in problems and r.state in _ENDED) for r in remaining)
+        if not (wait or unseen) and all(ending):
+            return False
         if not remaining and not announced:
             report("Making sure that a recent create call left nothing behind")
             announced = True

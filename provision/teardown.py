@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import replace
 
@@ -42,7 +43,12 @@ def still_billing(cluster: Cluster) -> str:
     if left <= 0:
         end = "The deadline has passed, which should have ended that"
     proviso = ", if the machine may delete itself" if info.deletes_itself else ""
-    return f"May still be billing: {machines} ({offer}{price}). {end}{proviso}."
+    others = [
+        *(slot.name for slot in (cluster.replacement.slots if cluster.replacement else ())),
+        *cluster.retired,
+    ]
+    beside = f" So may {', '.join(others)}." if others else ""
+    return f"May still be billing: {machines} ({offer}{price}). {end}{proviso}.{beside}"
 
 
 def _teardown(cluster: Cluster, report: Report) -> Cluster:
@@ -69,8 +75,13 @@ def remove_resources(
     report: Report,
     kinds: tuple[Kind, ...] = DELETION_ORDER,
     regions: tuple[str, ...] | None = None,
-) -> None:
-    """Remove the cluster's resources of these kinds. A region that cannot be listed blocks no other."""
+    spare: Collection[str] = (),
+    wait: bool = True,
+) -> bool:
+    """Remove the cluster's resources of these kinds, but for those named in `spare`.
+
+    A region that cannot be listed blocks no other. Returns whether they are gone, as they are after `wait`.
+    """
     searched = cluster.regions if regions is None else regions
     unlisted: dict[str, ProvisionError] = {}
 
@@ -82,10 +93,11 @@ def remove_resources(
             except ProvisionError as error:
                 unlisted[region] = error
         # A global resource is listed with every region, and belongs to none of them.
-        return [r for r in found if r.kind in kinds and (regions is None or r.region in regions)]
+        found = [r for r in found if regions is None or r.region in regions]
+        return [r for r in found if r.kind in kinds and r.name not in spare]
 
-    intents = [intent for intent in cluster.intents if intent.kind in kinds and intent.region in searched]
-    remove(client, listing, intents, report)
+    intents = [i for i in cluster.intents if i.kind in kinds and i.region in searched and i.name not in spare]
+    gone = remove(client, listing, intents, report, wait)
     for region, error in unlisted.items():
         if isinstance(error, LoginExpired):
             raise error
@@ -96,3 +108,4 @@ def remove_resources(
         ) from error
     with suppress(GoingDown, Unwritable):
         ledger.update(cluster, lambda c: replace(c, intents=tuple(i for i in c.intents if i not in intents)))
+    return gone

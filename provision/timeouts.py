@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -23,6 +24,8 @@ class Timeouts:
     visibility: float = 90
     """After this long, whatever a create call made is taken to show in listings."""
     start: float = 1800
+    queue: float = math.inf
+    """A wait in a cloud's queue ends after this, if `machines.queue_timeout` is longer."""
     removal: float = 900
     bake: float = 3600
     quota_release: float = 330

@@ -60,6 +60,12 @@ class JobStarted(NamedTuple):
     command: tuple[str, ...]
 
 
+class ReclaimNoticed(NamedTuple):
+    """A host's job was asked to checkpoint, because the cloud is about to take a machine back."""
+
+    host: str
+
+
 class Output(NamedTuple):
     """Bytes that a job or command wrote, not always whole lines. Empty `data` ends the host's stream."""
 
@@ -137,6 +143,7 @@ Event = (
     | StepFinished
     | FilesSent
     | JobStarted
+    | ReclaimNoticed
     | Output
     | RunDetached
     | RunResumable

@@ -16,7 +16,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from .protocol import PeerGroup, StopReason
 
-REASONS: tuple[StopReason, ...] = ("peer", "notice", "deadline", "user", "shutdown")
+REASONS: tuple[StopReason, ...] = ("peer", "notice", "deadline", "user", "shutdown", "move")
 _JOIN_SECONDS = 120
 
 

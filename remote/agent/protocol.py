@@ -13,7 +13,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any, Literal
 
-    StopReason = Literal["user", "peer", "notice", "deadline", "shutdown"]
+    StopReason = Literal["user", "peer", "notice", "deadline", "shutdown", "move"]
     StepOutcome = Literal["", "ok", "changed", "reboot", "failed", "skipped"]
 
 

@@ -15,7 +15,7 @@ from trainrig.results.record import Attempt, RunRecord, Status
 
 ROOT = Path(__file__).parents[2]
 PACKAGES = ("trainrig", "inventories", "provision", "images", "remote", "trainer")
-ENDED = "succeeded failed stopped deadline reclaimed lost unstarted".split()  # noqa: SIM905
+ENDED = "succeeded failed stopped deadline reclaimed moved lost unstarted".split()  # noqa: SIM905
 
 
 @pytest.mark.parametrize(

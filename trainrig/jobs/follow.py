@@ -21,7 +21,7 @@ from remote.sync.snapshots import TooLarge, Unreadable
 from remote.tasks import LogReader
 from trainrig.cluster.connect import ConnectionGroup, MachineLost
 from trainrig.context import Context
-from trainrig.events import Output
+from trainrig.events import Output, ReclaimNoticed
 from trainrig.formats import printable
 from trainrig.jobs.copying import BackgroundCopier, OutputCopier, size_limit
 from trainrig.results.outcome import HostOutcome
@@ -179,6 +179,8 @@ class _HostFollower:
                 "the cloud is reclaiming a machine" if state.reason == "notice" else "the deadline is near"
             )
             self._context.note(f"[{self._name}] trainrig: {cause}, so the job was asked to checkpoint")
+            if state.reason == "notice":
+                self._context.emit(ReclaimNoticed(self._name))
             self._copier.urgent = True
         outcome.state, outcome.reason, outcome.exit_code = state.state, state.reason, state.exit_code
         outcome.ended_at, outcome.has_extra = time.time() - state.ended_ago, state.has_extra

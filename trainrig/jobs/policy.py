@@ -7,7 +7,7 @@ from enum import Enum, auto
 
 from trainrig.results.record import Status
 
-_WORK_LEFT = (Status.PREPARING, Status.RECLAIMED, Status.UNSTARTED)
+_WORK_LEFT = (Status.PREPARING, Status.RECLAIMED, Status.MOVED, Status.UNSTARTED)
 AT_ONCE_SECONDS = 120
 
 

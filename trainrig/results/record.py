@@ -23,6 +23,8 @@ class Status(str, Enum):
     STOPPED = "stopped"
     DEADLINE = "deadline"
     RECLAIMED = "reclaimed"
+    MOVED = "moved"
+    """`run` asked it to checkpoint and stop, to go on from there on cheaper machines."""
     LOST = "lost"
     """Its host restarted, ran out of memory or was removed."""
     UNSTARTED = "unstarted"

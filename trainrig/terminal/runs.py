@@ -35,6 +35,7 @@ _ENDINGS = {
     Status.STOPPED: "was stopped",
     Status.DEADLINE: "reached its machines' deadline",
     Status.RECLAIMED: "lost a machine to a reclaim",
+    Status.MOVED: "was stopped to move to spot machines",
     Status.LOST: "was cut off: its host restarted, ran out of memory or was removed",
     Status.UNSTARTED: "never started on every host",
 }
