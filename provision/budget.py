@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 
 from inventories.schema import Inventory
+from provision.cluster import Cluster
 from provision.offers import Offer
 from provision.provider import Traits
 
@@ -34,3 +35,9 @@ def seconds_bought(offer: Offer, inventory: Inventory, spent: float | None = 0) 
     if hourly is None or spent is None:
         return 0
     return max(0, budget - spent) / hourly * 3600
+
+
+def budget_left(cluster: Cluster) -> float | None:
+    """None without a budget."""
+    budget, spent = cluster.inventory.limits.budget, cluster.cost_at_ceiling()
+    return None if budget is None else max(0, budget - (budget if spent is None else spent))

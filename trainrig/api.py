@@ -75,11 +75,19 @@ class Project:
         return offers(self._context)
 
     @OwnPackages()
-    def up(self, *, keep: bool = False, setup: bool = True, preflight: bool = True) -> Cluster:
+    def up(
+        self,
+        *,
+        keep: bool = False,
+        setup: bool = True,
+        preflight: bool = True,
+        wait_for_capacity: bool = False,
+    ) -> Cluster:
         from trainrig.jobs.lifecycle import LaunchOptions
         from trainrig.workflows.up import up
 
-        return Cluster(self._context, up(self._context, LaunchOptions(keep, preflight), setup), keep)
+        options = LaunchOptions(keep, preflight, wait_for_capacity)
+        return Cluster(self._context, up(self._context, options, setup), keep)
 
     @OwnPackages()
     def run(
@@ -92,6 +100,7 @@ class Project:
         keep: bool = False,
         preflight: bool = True,
         reclaim_after: Duration | None = None,
+        wait_for_capacity: bool = False,
         label: str | None = None,
     ) -> Run:
         from trainrig.jobs.lifecycle import LaunchOptions
@@ -99,7 +108,8 @@ class Project:
 
         options = JobOptions(words(command), resume, new_code, wait=wait, label=label)
         reclaim = None if reclaim_after is None else seconds(reclaim_after, "--reclaim-after")
-        return Run(self._context, *run(self._context, options, LaunchOptions(keep, preflight), reclaim))
+        launch = LaunchOptions(keep, preflight, wait_for_capacity)
+        return Run(self._context, *run(self._context, options, launch, reclaim))
 
     @OwnPackages()
     def setup(self, *, dry_run: bool = False, force: bool = False) -> dict[str, Stack]:

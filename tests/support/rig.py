@@ -7,6 +7,7 @@ import subprocess
 import sys
 import tempfile
 import textwrap
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -49,7 +50,8 @@ class Command:
         return json.loads(self.stdout)
 
     def shows(self, text, times=1, seconds=120):
-        eventually(lambda: self.process.poll() is not None or self.text.count(text) >= times, seconds)
+        with suppress(AssertionError):
+            eventually(lambda: self.process.poll() is not None or self.text.count(text) >= times, seconds)
         assert self.text.count(text) >= times, self.text
         return self
 

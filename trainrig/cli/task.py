@@ -28,6 +28,7 @@ _HELP = {
     "yes": "Answer yes to every question.",
     "json": "Print the result as JSON.",
     "keep": "Leave the machines up after a failure.",
+    "wait": "With no capacity, keep asking for as long as limits.lifetime.",
     "no_setup": "Use the hosts as they are.",
     "no_preflight": "Rent a TPU without first checking the job on this computer's CPU.",
     "interactive": "Give the job your terminal, so that breakpoint() works. Ctrl-] detaches.",

@@ -1,4 +1,4 @@
-"""Renting machines, replacing reclaimed ones, and the first login to them."""
+"""Renting machines, outlasting a cloud's outage, and the first login to them."""
 
 from __future__ import annotations
 
@@ -9,15 +9,18 @@ from typing import TypeVar
 
 from images.boot import render_boot
 from inventories.retry import Backoff, retry
+from inventories.vocabulary import Report
 from provision import launching, ledger, recovery
 from provision.cluster import Cluster
-from provision.errors import GoingDown, LoginExpired, OutOfCapacity, TryAgain, Unwritable
+from provision.errors import GoingDown, LoginExpired, TryAgain, Unwritable
 from provision.offers import Offer
 from provision.planning import Plan
 from remote.agent import machine
 from remote.session import Session
 from trainrig.cluster.connect import ConnectionGroup
+from trainrig.cluster.market import Market
 from trainrig.cluster.metadata import save_metadata
+from trainrig.cluster.outlook import Forecast
 from trainrig.cluster.plan import expected_stack
 from trainrig.cluster.select import TargetHosts, cluster_hosts
 from trainrig.cluster.setup import start_idle_timer
@@ -25,29 +28,29 @@ from trainrig.cluster.workspace import Workspace
 from trainrig.context import Context
 
 T = TypeVar("T")
-_TRIES = 25
 
 
-def launch(context: Context, plan: Plan, workspace: Workspace, keep: bool) -> Cluster:
-    """A launch that fails removes what it made, unless `keep`."""
+def launch(
+    context: Context,
+    plan: Plan,
+    workspace: Workspace,
+    keep: bool,
+    wait: bool = False,
+    forecast: Callable[[], Forecast] | None = None,
+    record: Report = lambda decision: None,
+) -> Cluster:
+    """A launch that fails removes what it made, unless `keep`. With `wait`, it waits for capacity."""
+    key, inventory = partial(image_key, workspace), plan.inventory
+    stated = partial(Forecast, inventory.job.duration, inventory.job.resumes)
+    market = Market(context, key, forecast or stated, record, plan.offers)
+    rent = partial(market.rent, wait=wait or bool(inventory.limits.finish_within)) if plan.rents else None
     with context.progress("Launching"):
-        key = partial(image_key, workspace)
-        cluster = launching.launch(plan, render_boot, context.note, fingerprint=key, keep=keep)
+        cluster = launching.launch(plan, render_boot, context.note, fingerprint=key, keep=keep, rent=rent)
     try:
         save_metadata(context, cluster)
     except Unwritable as error:
         context.warn(f"{error}\nLater commands will need this one's flags again.")
     return cluster
-
-
-def relaunch(context: Context, cluster: Cluster, workspace: Workspace) -> Cluster:
-    def attempt() -> Cluster:
-        key = partial(image_key, workspace)
-        return recovery.relaunch(reload_live(cluster), render_boot, context.note, fingerprint=key)
-
-    context.note("Replacing the reclaimed machines")
-    with context.progress("Launching"):
-        return retry_until_deadline(context, cluster, attempt)
 
 
 def reload_live(cluster: Cluster) -> Cluster:
@@ -69,8 +72,8 @@ def image_key(workspace: Workspace, offer: Offer) -> str | None:
     return expected_stack(workspace.inventory, offer, workspace.requirements).fingerprint
 
 
-def retry_until_deadline(context: Context, cluster: Cluster, call: Callable[[], T]) -> T:
-    """Retries capacity, network and login errors. Only the wait for a login may last until the deadline."""
+def retry_until_deadline(context: Context, cluster: Cluster, call: Callable[[], T], tries: float = 25) -> T:
+    """Retries network errors `tries` times, and login errors until the deadline."""
     failures, reported = [], set()
 
     def is_worth_retrying(error: BaseException) -> bool:
@@ -79,7 +82,7 @@ def retry_until_deadline(context: Context, cluster: Cluster, call: Callable[[], 
         elif not error.renewable:
             return False
         current = ledger.reload(cluster)
-        return len(failures) < _TRIES and bool(current and current.seconds_left())
+        return len(failures) < tries and bool(current and current.seconds_left())
 
     def report(error: BaseException) -> None:
         if str(error) not in reported:
@@ -91,8 +94,7 @@ def retry_until_deadline(context: Context, cluster: Cluster, call: Callable[[], 
         return retry(call, LoginExpired, backoff, should_retry=is_worth_retrying, before_pause=report)
 
     backoff = Backoff(0.3, 1.5) if cluster.rehearsal else Backoff(5, 300)
-    errors = (OutOfCapacity, TryAgain)
-    return retry(with_login, errors, backoff, should_retry=is_worth_retrying, before_pause=report)
+    return retry(with_login, TryAgain, backoff, should_retry=is_worth_retrying, before_pause=report)
 
 
 def first_login(context: Context, cluster: Cluster) -> TargetHosts:

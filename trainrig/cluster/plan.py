@@ -8,14 +8,17 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 
 from images.stack import Stack, StackError, Target, expected_target, resolve_stack
+from inventories.durations import format_duration
 from inventories.providers import REGISTRY
 from inventories.schema import Inventory
 from inventories.vocabulary import HostFacts
 from provision.errors import NoOffers
 from provision.offers import Offer
 from provision.planning import Plan, plan
+from provision.spot_policy import advise, cost_range
 from remote.sync.tree import Tree
 from trainrig.cluster.keras import keras_suggestion
+from trainrig.cluster.outlook import first_outlook
 from trainrig.context import Context
 from trainrig.formats import counted, money, size
 
@@ -26,6 +29,15 @@ _ASSUMED_UBUNTU = "24.04"
 class LaunchPlan(Plan):
     stack: Stack | None
     """What the best offer would get. Unset for machines that we do not rent: they are seen at login."""
+
+    def cost_range(self) -> tuple[float | None, float | None]:
+        """The best and the worst cost of `job.duration`, at today's prices. None where that is unknown."""
+        priced = [offer for offer in self.offers if offer.price is not None]
+        outlook = first_outlook(self.inventory, priced, self.rehearsal)
+        if outlook.finish_by is None:
+            outlook = replace(outlook, finish_by=self.inventory.limits.lifetime)
+        best, worst = (cost_range(outlook) if self.rents else None) or (None, None)
+        return best, worst if len(priced) == len(self.offers) else None
 
 
 def make_plan(
@@ -49,8 +61,28 @@ def make_plan(
     notes = [*found.notes, *(f"Left out {kind}: {error.message}" for kind, error in refusals.items())]
     if found.rents and not inventory.job.storage:
         notes.append("There is no `job.storage`, so results not fetched by the deadline are destroyed.")
+    if found.rents:
+        notes += _notes_on_time(inventory, offers, found.rehearsal)
     kept = replace(found, offers=offers, notes=tuple(notes))
     return LaunchPlan(**vars(kept), stack=stacks.get(offers[0].instance_type))
+
+
+def _notes_on_time(inventory: Inventory, offers: tuple[Offer, ...], rehearsal: bool) -> Iterator[str]:
+    limits, duration = inventory.limits, inventory.job.duration
+    outlook = first_outlook(inventory, offers, rehearsal)
+    if duration and duration > limits.lifetime:
+        yield "`job.duration` is longer than `limits.lifetime`, so the deadline will stop the job."
+    if limits.finish_within is None or outlook.finish_by is None:
+        return
+    if outlook.finish_by < limits.finish_within:
+        sooner = format_duration(outlook.finish_by)
+        yield f"`limits.lifetime` stops the job after {sooner}, so that is the time to finish in."
+    if outlook.on_demand_price is None:
+        yield "No on-demand offer is within the inventory's limits, so nothing protects the finish time."
+    if duration is None:
+        yield "Without `job.duration`, nothing is waited for until the job has reported its progress."
+    elif advise(outlook).late:
+        yield "`job.duration` and a launch take longer than the time to finish in, so the job will be late."
 
 
 def _with_room_for_data(context: Context, found: Plan, needs_data: bool) -> Plan:

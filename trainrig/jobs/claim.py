@@ -61,7 +61,7 @@ def approve_run(context: Context, inventory: Inventory, options: JobOptions, pre
         if cluster is None:
             needs_launch = not interrupted.read().started_under_claim
         else:
-            needs_launch = cluster.phase == "launching" and not cluster.relaunches
+            needs_launch = cluster.phase == "launching" and not cluster.is_relaunch
         if not needs_launch:
             return ApprovedRun(spec, options, interrupted, interrupted=True, plan=None)
     else:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
@@ -12,6 +12,7 @@ from provision import ledger
 from provision.cluster import Cluster
 from provision.errors import GoingDown
 from trainrig.cluster.launch import launch
+from trainrig.cluster.outlook import Forecast
 from trainrig.cluster.select import cluster_named, warn_of_changed_machines
 from trainrig.cluster.setup import NoDeadline
 from trainrig.cluster.teardown import delete_cluster
@@ -34,15 +35,23 @@ class LaunchOptions:
     keep: bool = False
     """Leave the machines up after a failure."""
     preflight: bool = True
+    wait: bool = False
+    """For capacity, at the first launch."""
 
 
 @contextmanager
-def acquire_cluster(context: Context, job: ClaimedRun, keep: bool) -> Iterator[Cluster]:
+def acquire_cluster(
+    context: Context, job: ClaimedRun, options: LaunchOptions, forecast: Callable[[], Forecast]
+) -> Iterator[Cluster]:
     """Launches the cluster, or finds the one that the claim names. On exit it is released."""
-    began, workspace = time.time(), job.spec.workspace
+    began, workspace, keep = time.time(), job.spec.workspace, options.keep
+
+    def record_decision(text: str) -> None:
+        job.run.note("decision", time.time(), text)
+
     if job.plan:
         job.keep_claim = False  # A launch that fails undoes itself.
-        cluster = launch(context, job.plan, workspace, keep)
+        cluster = launch(context, job.plan, workspace, keep, options.wait, forecast, record_decision)
         job.keep_claim = True
     elif found := cluster_named(context, job.claim.cluster):
         warn_of_changed_machines(context, cluster := found, workspace.inventory)
@@ -52,7 +61,7 @@ def acquire_cluster(context: Context, job: ClaimedRun, keep: bool) -> Iterator[C
     situation = Situation(owned=job.claim.owns(cluster), keep_on_failure=keep)
     try:
         if job.plan:
-            job.run.note("launch", began)
+            job.run.note("launch", began, str(cluster.offer) if job.plan.rents else "")
         with detach_on_interrupt(context, job.run):
             yield cluster
         status = job.run.read().status

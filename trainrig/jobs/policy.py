@@ -14,6 +14,8 @@ AT_ONCE_SECONDS = 120
 class Decision(Enum):
     START = auto()
     RELAUNCH = auto()
+    MOVE = auto()
+    """Give up machines that still run."""
     FALL_BACK = auto()
     """Start again from the snapshot before the newest."""
     DELETE = auto()
@@ -29,6 +31,8 @@ class Situation:
     """Of the run that the command would continue. None when it has none, or is done with it."""
     reclaimed: bool = False
     """The cloud or its notice says that a machine was preempted."""
+    moving: bool = False
+    """The job was stopped to leave these machines."""
     unfetched: bool = False
     """The machines hold results that could not be fetched."""
     detached: bool = False
@@ -56,6 +60,8 @@ class Situation:
 def decide(situation: Situation) -> Decision:
     if situation.detached:
         return Decision.KEEP_RUNNING
+    if situation.has_work_left and situation.moving:
+        return Decision.MOVE
     if situation.has_work_left:
         return Decision.RELAUNCH if situation.reclaimed else Decision.START
     if situation.snapshot_is_suspect and not situation.fell_back:

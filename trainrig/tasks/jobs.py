@@ -119,6 +119,7 @@ def run(
     json: bool = False,
     name: str | None = None,
     label: str | None = None,
+    wait: bool = False,
     command: Sequence[str] = (),
 ) -> int:
     """Launch, train and remove, recovering from reclaims.
@@ -134,6 +135,7 @@ def run(
         keep=keep,
         preflight=not no_preflight,
         reclaim_after=reclaim_after,
+        wait_for_capacity=wait,
         label=label,
     )
     return _finish(ended)

@@ -91,13 +91,16 @@ def up(
     no_preflight: bool = False,
     json: bool = False,
     name: str | None = None,
+    wait: bool = False,
 ) -> None:
     """Plan, confirm, launch and set up. Running it again converges."""
     from trainrig.cluster.summary import cluster_summary
     from trainrig.formats import counted
     from trainrig.terminal import clusters, output
 
-    cluster = project.up(keep=keep, setup=not no_setup, preflight=not no_preflight).record
+    cluster = project.up(
+        keep=keep, setup=not no_setup, preflight=not no_preflight, wait_for_capacity=wait
+    ).record
     output.say(f"{cluster.name} is up, with {counted(len(cluster.hosts), 'host')}.")
     if cluster.deadline:
         output.say(f"It ends by itself at {clusters.describe_deadline(cluster)}.")

@@ -39,12 +39,25 @@ def show_plan(plan: LaunchPlan) -> None:
             *rows,
             ("Identity", plan.identity or "none"),
             ("Deadline", f"{format_duration(plan.lifetime(best) or 0)} after launch"),
+            *_finish_rows(plan),
             ("Worst case", money(worst, best.currency) + ("" if worst is None else ", on the dearest offer")),
         ]
     if rows:
         output.say(table(rows))
     for note in plan.notes:
         output.say(f"Note: {note}")
+
+
+def _finish_rows(plan: LaunchPlan) -> list[tuple[str, str]]:
+    within, duration, rows = plan.inventory.limits.finish_within, plan.inventory.job.duration, []
+    if within:
+        rows.append(("Finish", f"within {format_duration(within)}, with on-demand only if that needs it"))
+    if duration:
+        best, worst = (money(cost, plan.offers[0].currency) for cost in plan.cost_range())
+        rows.append(("Best case", f"{best}, for {format_duration(duration)} on the cheapest offer"))
+        if within:
+            rows.append(("Worst on time", f"{worst}, on the dearest offer until the finish"))
+    return rows
 
 
 def _show_offers(plan: LaunchPlan) -> None:
@@ -71,6 +84,8 @@ def plan_json(plan: LaunchPlan) -> dict[str, Any]:
         ],
         "stack": plan.stack and {"label": plan.stack.label, "versions": plan.stack.versions},
         "creates": plan.creates,
+        "best_case": plan.cost_range()[0],
+        "worst_on_time": plan.cost_range()[1] if plan.inventory.limits.finish_within else None,
         "worst_case": plan.worst_case(),
         "notes": plan.notes,
     }

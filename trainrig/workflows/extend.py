@@ -2,31 +2,11 @@
 
 from __future__ import annotations
 
-from provision import deadlines
 from provision.cluster import Cluster
-from remote.agent import limits
-from remote.errors import RemoteError
-from remote.session import Session
-from trainrig.cluster.connect import ConnectionGroup
-from trainrig.cluster.select import cluster_hosts, find_cluster
+from trainrig.cluster.deadline import move_deadline
+from trainrig.cluster.select import find_cluster
 from trainrig.context import Context
 
 
 def extend(context: Context, seconds: float) -> Cluster:
-    cluster = find_cluster(context)
-    with ConnectionGroup(context, cluster_hosts(context, cluster)) as group:
-        # A host that cannot be told would end at the old time, so all must answer before anything moves.
-        group.each(group.log_in)
-        cluster = deadlines.extend(cluster, seconds)
-        deadline = int(cluster.deadline or 0)
-
-        def tell(session: Session) -> None:
-            if (held := session.call(limits.set_deadline, deadline=deadline)) != deadline:
-                raise RemoteError(f"{session.host.name} holds the deadline {held}, not {deadline}.")
-
-        try:
-            group.each(tell)
-        except RemoteError as error:
-            remedy = "That host still ends at the old time. Run `extend --by 0s`."
-            raise RemoteError(error.message, remedy) from None
-    return cluster
+    return move_deadline(context, find_cluster(context), seconds)

@@ -14,8 +14,9 @@ from trainrig.context import Context
 from trainrig.events import Event, JobStarted
 from trainrig.jobs.claim import approve_run, claim_run
 from trainrig.jobs.lifecycle import LaunchOptions, acquire_cluster
-from trainrig.jobs.recover import await_last_attempt, train_with_recovery
+from trainrig.jobs.recover import train_with_recovery
 from trainrig.jobs.spec import JobOptions
+from trainrig.jobs.workload import SingleRun
 from trainrig.results.outcome import RunOutcome
 from trainrig.results.runs import RunFolder
 
@@ -29,12 +30,15 @@ def run(
     if reclaim_after is not None:
         context = _with_rehearsed_reclaim(context, inventory, reclaim_after)
     approved = approve_run(context, inventory, options, launch.preflight)
-    with claim_run(context, approved) as job:  # on exit: release the claim
-        if job.plan is None and not job.keep_claim:
+    with claim_run(context, approved) as claimed:  # on exit: release the claim
+        job = SingleRun(claimed)
+        if claimed.plan is None and not claimed.keep_claim:
             # An earlier process removed the machines, and died before it could report how the run ended.
-            return job.run, await_last_attempt(context, job)
-        with acquire_cluster(context, job, launch.keep) as cluster:  # on exit: fetch, then tear down
-            return job.run, train_with_recovery(context, job, cluster)
+            return claimed.run, job.await_last_attempt(context)
+        with acquire_cluster(
+            context, claimed, launch, job.forecast
+        ) as cluster:  # on exit: fetch, then tear down
+            return claimed.run, train_with_recovery(context, job, cluster)
 
 
 def _with_rehearsed_reclaim(context: Context, inventory: Inventory, seconds: float) -> Context:

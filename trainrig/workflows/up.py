@@ -23,7 +23,7 @@ def up(context: Context, options: LaunchOptions, setup: bool) -> Cluster:
     )
     if (before := cluster_named(context, plan.name)) is None:
         confirm_large_upload(context, workspace.code)
-    cluster = launch(context, plan, workspace, options.keep)
+    cluster = launch(context, plan, workspace, options.keep, options.wait)
     was_up = before is not None and before.id == cluster.id and before.phase == "up"
     try:
         if not was_up:

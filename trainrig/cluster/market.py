@@ -1,0 +1,232 @@
+"""Carrying out the spot policy's advice: asking for machines, waiting for them, and saying why."""
+
+from __future__ import annotations
+
+import math
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+from images.boot import render_boot
+from inventories.durations import format_duration
+from inventories.vocabulary import Report
+from provision import ledger, recovery, spot_policy
+from provision.budget import hourly_ceiling
+from provision.client import ProviderClient, connect_to
+from provision.cluster import Cluster
+from provision.errors import LoginExpired, NoOffers, NoQuota, OutOfCapacity, OverLimit, TryAgain
+from provision.failover import Fingerprint, abandon_attempt, take_first_available
+from provision.offers import Offer
+from provision.spot_policy import Advice, Outlook
+from trainrig.cluster.outlook import Forecast, outlook_of, wants_spot
+from trainrig.context import Context
+from trainrig.formats import clock_time, counted
+
+_PRICES_LAST_SECONDS = 900
+# The least and the most between two rounds of asking.
+_PAUSE_SECONDS, _REHEARSED_PAUSE_SECONDS = (10, 300), (0.3, 1.5)
+
+
+class Market:
+    """One cluster's dealings with its cloud. `record` receives each decision, as the user does."""
+
+    def __init__(
+        self,
+        context: Context,
+        fingerprint: Fingerprint,
+        forecast: Callable[[], Forecast],
+        record: Report = lambda decision: None,
+        offers: Sequence[Offer] = (),
+    ) -> None:
+        self._context, self._fingerprint = context, fingerprint
+        self._forecast, self._record = forecast, record
+        self._offers, self._priced_at = offers, time.time() if offers else -math.inf
+        self._decision = ""
+        self._said: set[str] = set()
+        self._warned: set[str] = set()
+
+    def advise(self, cluster: Cluster, noticed: bool = False) -> Advice:
+        """Also warns of a finish that cannot be met."""
+        forecast = self._forecast()
+        is_on_spot = cluster.phase == "up" and cluster.offer and cluster.offer.market != "on-demand"
+        if not wants_spot(cluster.inventory):
+            forecast = replace(forecast, resumes=False)
+        if noticed or cluster.phase != "up" or (forecast.resumes and not is_on_spot):
+            self._refresh_offers(cluster)
+        outlook = outlook_of(cluster, self._offers, forecast, noticed)
+        advice = spot_policy.advise(outlook)
+        if advice.late:
+            self._warn_of_lateness(cluster, outlook)
+        if outlook.finish_by is not None:
+            self._warn_of_short_budget(outlook)
+        return advice
+
+    def decide(self, what: str, reason: str) -> None:
+        """Says it, unless it is the decision in force. The figures in a reason change all the time."""
+        if what != self._decision:
+            self._decision = what
+            self._context.note(text := f"{what}, because {reason}.")
+            self._record(text)
+
+    def rent(self, cluster: Cluster, wait: bool) -> Cluster:
+        """For a cluster with no machines, under its launch lock. With `wait`, until its lifetime ends."""
+        self._said.clear()
+        self._decision, give_up = "", cluster.now() + cluster.inventory.limits.lifetime
+        if cluster.is_relaunch:
+            give_up = cluster.lifetime_end() or give_up
+        shortest, longest = _REHEARSED_PAUSE_SECONDS if cluster.rehearsal else _PAUSE_SECONDS
+        while True:
+            advice = None
+            try:
+                client = connect_to(cluster)
+                cluster = self._tidy(client, cluster)
+                if cluster.now() >= give_up:
+                    raise OverLimit(
+                        f"No machine could be had for {cluster.name} before its `limits.lifetime` was over.",
+                        "Raise that limit, allow more types or regions, or set `limits.finish_within`.",
+                    )
+                advice = self.advise(cluster)
+                return self._ask(client, cluster, advice, self._say_once)
+            except (OutOfCapacity, TryAgain, LoginExpired) as error:
+                is_hopeless = isinstance(error, LoginExpired) and not error.renewable
+                if not wait or is_hopeless or cluster.now() >= give_up:
+                    raise
+                self._announce_wait(cluster, error, advice, give_up)
+                pause = advice.look_again if advice and isinstance(error, OutOfCapacity) else shortest
+            _sleep(cluster, min(max(pause, shortest), longest, give_up - cluster.now()))
+
+    def rent_beside(self, cluster: Cluster, advice: Advice, noticed: bool) -> Offer | None:
+        """One round of asking for the cluster's replacement, which `begin_replacement` has recorded."""
+        if (new := cluster.as_replacement()) is None:
+            return None
+        self._said.clear()
+        if noticed:
+            self._decision = ""
+        try:
+            report = self._say_once if noticed else lambda line: None
+            return self._ask(connect_to(cluster), new, advice, report).offer
+        except NoOffers:
+            return None
+
+    def _ask(self, client: ProviderClient, cluster: Cluster, advice: Advice, report: Report) -> Cluster:
+        if not wants_spot(cluster.inventory):
+            return self._take(client, cluster, self._offers, report)
+        by_name, refused = {str(offer): offer for offer in self._offers}, None
+        try:
+            if advice.try_spot:
+                got = self._take(client, cluster, [by_name[pool] for pool in advice.try_spot], report)
+                if self._decision and advice.otherwise != "stay":
+                    self.decide(f"Took {got.offer}", "spot can be had again")
+                return got
+        except NoOffers as error:
+            # The machines that are about to go may hold the very quota that was lacking.
+            own_quota = cluster.is_replacement and any(isinstance(each, NoQuota) for each in error.refusals)
+            if advice.otherwise != "on-demand" or own_quota:
+                raise
+            refused = error
+        if advice.otherwise != "on-demand":
+            raise OutOfCapacity("No spot offer is left within the inventory's limits.")
+        self.decide("Buying on-demand", f"{'no spot offer was granted and ' * bool(refused)}{advice.reason}")
+        try:
+            return self._take(client, cluster, [o for o in self._offers if o.market == "on-demand"], report)
+        except NoOffers as error:
+            raise _both(refused, error) from None
+
+    def _take(
+        self, client: ProviderClient, cluster: Cluster, offers: Sequence[Offer], report: Report
+    ) -> Cluster:
+        cluster = ledger.update_unless_going_down(cluster, lambda current: current)
+        if cluster.inventory.limits.finish_within:
+            # Time in a cloud's queue is slack too, and the policy is to say how much of that is spent.
+            client = replace(client, timeouts=replace(client.timeouts, queue=0))
+        return take_first_available(client, cluster, offers, render_boot, report, self._fingerprint)
+
+    def _tidy(self, client: ProviderClient, cluster: Cluster) -> Cluster:
+        """After an outage, the last round may have left a machine behind."""
+        offset = client.account.clock_offset
+        cluster = ledger.update_unless_going_down(cluster, lambda c: replace(c, clock_offset=offset))
+        if cluster.slots:
+            cluster = abandon_attempt(client, cluster, "failed", self._context.note)
+        return recovery.clear_retired(cluster, lambda line: None)
+
+    def _refresh_offers(self, cluster: Cluster) -> None:
+        if time.time() - self._priced_at > _PRICES_LAST_SECONDS:
+            self._offers = recovery.current_offers(connect_to(cluster), cluster, self._say_once)
+            self._priced_at = time.time()
+        left = outlook_of(cluster, (), Forecast(), noticed=False).budget_left
+        if left is not None and cluster.phase != "up":
+            hourly = {offer: hourly_ceiling(offer, cluster.inventory) or 0 for offer in self._offers}
+            if all(left <= price * max(offer.shortest_rental, 1) / 3600 for offer, price in hourly.items()):
+                raise OverLimit(
+                    "What is left of `limits.budget` pays for no further machine.",
+                    "Raise the budget, and resume the run.",
+                )
+
+    def _announce_wait(self, cluster: Cluster, error: Exception, advice: Advice | None, end: float) -> None:
+        self._say_once(f"{error}\nWaiting, and carrying on once that works.", self._context.warn)
+        if advice and isinstance(error, OutOfCapacity):
+            is_spot = wants_spot(cluster.inventory) and advice.otherwise == "wait"
+            offers = [offer for offer in self._offers if offer.market != "on-demand" or not is_spot]
+            types = " or ".join(dict.fromkeys(offer.instance_type for offer in offers))
+            zones = counted(len({offer.zone for offer in offers}), "zone")
+            until = (
+                ""
+                if cluster.inventory.limits.finish_within
+                else f" until {clock_time(end - cluster.clock_offset)}"
+            )
+            what = f"Waiting for {'spot ' * is_spot}{types} in {zones}{until}"
+            if is_spot:
+                self.decide(what, advice.reason)
+            else:
+                self._say_once(f"{what}, because no offer was granted.")
+
+    def _say_once(self, line: str, say: Report | None = None) -> None:
+        """A long wait meets the same refusals in every round."""
+        if line not in self._said:
+            self._said.add(line)
+            (say or self._context.note)(line)
+
+    def _warn_of_lateness(self, cluster: Cluster, outlook: Outlook) -> None:
+        late = -outlook.slack + (0 if outlook.running else outlook.changeover)
+        finish = clock_time((outlook.finish_by or 0) - cluster.clock_offset)
+        text = (
+            f"The job cannot finish by {finish} (`limits.finish_within`): it has about "
+            f"{format_duration(outlook.work_left or 0)} of work left, so it is {format_duration(late)} late."
+        )
+        if (end := cluster.lifetime_end()) and (outlook.finish_by or 0) + late > end:
+            text += "\nThe deadline would stop it before that. `trainrig extend` moves the deadline."
+        self._warn_once("late", text)
+
+    def _warn_of_short_budget(self, outlook: Outlook) -> None:
+        prices = [*outlook.spot_prices.values(), *filter(None, [outlook.on_demand_price])]
+        needed = min(prices, default=0) * (outlook.work_left or 0) / 3600
+        if outlook.budget_left is not None and needed > outlook.budget_left:
+            self._warn_once(
+                "budget",
+                "The job cannot finish within `limits.budget`, which outranks `limits.finish_within`: "
+                f"the work left costs at least {needed:.2f}, and {outlook.budget_left:.2f} is left.",
+            )
+
+    def _warn_once(self, subject: str, text: str) -> None:
+        if subject not in self._warned:
+            self._warned.add(subject)
+            self._context.warn(text)
+            self._record(text)
+
+
+def _both(spot: NoOffers | None, on_demand: NoOffers) -> NoOffers:
+    """One error for the refusals of both markets. It is worth waiting if either is."""
+    if spot is None:
+        return on_demand
+    kind = OutOfCapacity if OutOfCapacity in (type(spot), type(on_demand)) else NoOffers
+    lines = [*spot.message.splitlines(), *on_demand.message.splitlines()[1:]]
+    remedies = dict.fromkeys([*spot.remedy.splitlines(), *on_demand.remedy.splitlines()])
+    return kind("\n".join(lines), "\n".join(remedies))
+
+
+def _sleep(cluster: Cluster, seconds: float) -> None:
+    """`down` ends it. It goes by the wall clock, which also runs while a laptop sleeps."""
+    until = time.time() + seconds
+    while (left := until - time.time()) > 0:
+        ledger.update_unless_going_down(cluster, lambda current: current)
+        time.sleep(min(left, 1))

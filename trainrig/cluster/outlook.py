@@ -1,0 +1,103 @@
+"""A cluster, its offers and its job, in the terms of `provision.spot_policy`."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from inventories.schema import Inventory
+from provision.budget import budget_left
+from provision.cluster import Cluster
+from provision.offers import Offer
+from provision.spot_policy import Lease, Outlook
+
+# Until one has been measured.
+_CHANGEOVER_SECONDS, _REHEARSED_CHANGEOVER_SECONDS = 720, 10
+_ON_DEMAND_OVER_SPOT = 3
+"""Where the cloud tells no price."""
+_DOUBT = 0.02
+"""The share by which the work left may be too low."""
+
+
+@dataclass(frozen=True)
+class Forecast:
+    """What a job knows of itself."""
+
+    work_left: float | None = None
+    """In seconds."""
+    resumes: bool = False
+    """It is known to go on from a checkpoint, so it may be moved."""
+
+
+def wants_spot(inventory: Inventory) -> bool:
+    return inventory.machines.spot or inventory.machines.preemptible
+
+
+def seconds_to_finish(inventory: Inventory, lifetime: float) -> float | None:
+    """A job is stopped shortly before its lifetime ends, so that is the latest that it can finish."""
+    within = inventory.limits.finish_within
+    return within and min(within, lifetime - min(600, max(10, lifetime / 10)))
+
+
+def first_outlook(inventory: Inventory, offers: Sequence[Offer], rehearsal: bool) -> Outlook:
+    """Before anything is rented, on a clock that starts at zero."""
+    prices = _hourly_prices(offers, inventory.machines.count)
+    on_demand = [price for offer, price in prices.items() if offer.market == "on-demand"]
+    return Outlook(
+        now=0,
+        spot_prices={str(offer): price for offer, price in prices.items() if offer.market != "on-demand"},
+        on_demand_price=min(on_demand, default=None),
+        changeover=_REHEARSED_CHANGEOVER_SECONDS if rehearsal else _CHANGEOVER_SECONDS,
+        work_left=inventory.job.duration,
+        finish_by=seconds_to_finish(inventory, inventory.limits.lifetime),
+        budget_left=inventory.limits.budget,
+    )
+
+
+def outlook_of(cluster: Cluster, offers: Sequence[Offer], forecast: Forecast, noticed: bool) -> Outlook:
+    """Once a reclaim is `noticed`, the machines count as lost."""
+    inventory, now, began = cluster.inventory, cluster.now(), cluster.launched_at
+    if cluster.phase == "up" and cluster.offer and cluster.offer.market == "on-demand":
+        offers = [*(offer for offer in offers if offer.market != "on-demand"), cluster.offer]
+    first = first_outlook(inventory, offers, cluster.rehearsal)
+    leases = [
+        Lease(
+            None if r.offer.market == "on-demand" else str(r.offer),
+            r.start,
+            r.end,
+            r.why_ended == "reclaimed",
+        )
+        for r in cluster.rentals
+        if r.why_ended != "failed"
+    ]
+    if noticed:
+        leases = [lease if lease.end else replace(lease, end=now, reclaimed=True) for lease in leases]
+    end = cluster.lifetime_end() or began + inventory.limits.lifetime
+    within, work_left = seconds_to_finish(inventory, end - began), forecast.work_left
+    if within is None and work_left is not None:
+        work_left = min(work_left, max(0, end - now))  # A move has to pay before the deadline.
+    changeover = cluster.changeover or first.changeover
+    return replace(
+        first,
+        now=now,
+        began=began,
+        changeover=changeover,
+        leases=leases,
+        work_left=work_left,
+        finish_by=None if within is None else began + within,
+        resumes=forecast.resumes,
+        budget_left=budget_left(cluster),
+        # Half a changeover covers a round of refusals, and a save before a move.
+        margin=changeover / 2 + _DOUBT * (work_left or 0),
+    )
+
+
+def _hourly_prices(offers: Sequence[Offer], count: int) -> dict[Offer, float]:
+    """For the whole cluster. An unknown spot price is taken for the dearest that is known."""
+    spot = max((o.price for o in offers if o.price and o.market != "on-demand"), default=1)
+
+    def price(offer: Offer) -> float:
+        guess = spot * _ON_DEMAND_OVER_SPOT if offer.market == "on-demand" else spot
+        return count * ((guess if offer.price is None else offer.price) + offer.disk_price)
+
+    return {offer: price(offer) for offer in offers}
