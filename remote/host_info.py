@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from inventories.vocabulary import Gpu, HostFacts
 from remote.agent import facts
-from remote.agent.protocol import HostStatus, InstalledStack, JobStatus
+from remote.agent.protocol import HostStatus, InstalledStack, JobReport, JobStatus
 from remote.session import Json, Session
 
 
@@ -63,21 +63,28 @@ def gather_facts(session: Session, project: str, trees: Sequence[str] = (), free
     )
 
 
-def job_progress(status: HostStatus) -> Json:
+def job_progress(report: JobReport) -> Json:
     """The job's `progress.json`, or nothing if that is not a JSON object."""
     with suppress(ValueError, RecursionError):
-        if isinstance(progress := json.loads(status.progress), dict):
+        if isinstance(progress := json.loads(report.progress), dict):
             return progress
     return {}
 
 
 def status_json(status: HostStatus) -> Json:
     """A host's keys in the output of `status --json`."""
-    job = None
-    if status.job:
-        job = {**status.job.to_record(), **status.job.task.to_record(), "progress": job_progress(status)}
-        job["bucket"] = status.bucket.to_record() if status.bucket else None
-        job["snapshot_problem"] = status.snapshot_problem or None
-        del job["task"]
-    gpus = [gpu.to_record() for gpu in status.gpus]
-    return {"gpus": gpus, "job": job, "now": status.now, "deadline": status.deadline}
+    jobs, gpus = list(map(_job_json, status.jobs)), [gpu.to_record() for gpu in status.gpus]
+    going = [job for job in jobs if job["state"] != "ended"]
+    first = next(iter(jobs), None)
+    return {"gpus": gpus, "job": first, "jobs": going, "now": status.now, "deadline": status.deadline}
+
+
+def _job_json(report: JobReport) -> Json:
+    task = report.job.task
+    job = {**report.job.to_record(), **task.to_record(), "progress": job_progress(report)}
+    job["bucket"] = report.bucket.to_record() if report.bucket else None
+    job["snapshot_problem"], job["place"] = report.snapshot_problem or None, report.place
+    job["state"], job["devices"] = "queued" if task.waiting and report.job.running else task.state, task.cards
+    return {
+        key: value for key, value in job.items() if key not in ("task", "cards", "waiting", "started_ago")
+    }

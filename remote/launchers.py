@@ -38,16 +38,24 @@ class RankAssignment:
 
 
 def assign_ranks(
-    launcher: str, nodes: Sequence[Node], attempt_folder: str, frameworks: Sequence[str] = ()
+    launcher: str,
+    nodes: Sequence[Node],
+    attempt_folder: str,
+    frameworks: Sequence[str] = (),
+    may_wait: bool = False,
 ) -> list[RankAssignment]:
-    """`frameworks` names those, besides TensorFlow, whose rendezvous variables the job needs."""
+    """`frameworks` names those, besides TensorFlow, whose rendezvous variables the job needs.
+
+    Hosts that `may_wait` for their turn tell each other when they are ready.
+    """
     _refuse_duplicates(nodes)
     plans = _mpi_plans(nodes, attempt_folder) if launcher == "mpi" else None
     token = secrets.token_hex(16)
 
     def peers(rank: int) -> PeerGroup:
         tf_config = None if plans else _tf_config(rank, nodes)
-        return PeerGroup(nodes[0].address, nodes[0].info.free_ports[1], token, nodes[rank].address, tf_config)
+        first, size = nodes[0], len(nodes) if may_wait else 0
+        return PeerGroup(first.address, first.info.free_ports[1], token, nodes[rank].address, tf_config, size)
 
     return [
         RankAssignment(

@@ -55,6 +55,7 @@ def run_steps(
     secrets: Mapping[str, str],
     on_event: Callable[[StepEvent], None],
     stack: StackSpec | None = None,
+    late_check: str = "",
 ) -> list[StepEvent]:
     """Run steps to their end, and return their outcomes. If all succeed, `stack` is recorded as installed."""
     pending = bytearray()
@@ -77,7 +78,7 @@ def run_steps(
         ScriptStep(s.name, s.script, list(s.needs), s.timeout_seconds) if isinstance(s, Step) else s
         for s in steps
     ]
-    state = reader.start(agent_steps.start, project, messages, dict(secrets), stack)
+    state = reader.start(agent_steps.start, project, messages, dict(secrets), stack, late_check)
     while state.state == "running":
         state = reader.poll()
     if state.state == "absent" or state.reason == "lost":

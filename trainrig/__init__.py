@@ -24,8 +24,8 @@ if TYPE_CHECKING:
     from remote.errors import RemoteError
     from trainrig import events
     from trainrig.api import Project, connect, list_clusters, list_runs, plan, run, up
-    from trainrig.errors import Declined, NoCluster, NoSuchRun, Unfetched
-    from trainrig.handles import Cluster, Run
+    from trainrig.errors import Busy, Declined, NoCluster, NoSuchRun, Unfetched
+    from trainrig.handles import Cluster, Grid, Run
     from trainrig.results.record import Status
 else:
 
@@ -38,8 +38,10 @@ else:
 
 
 __all__ = [
+    "Busy",
     "Cluster",
     "Declined",
+    "Grid",
     "InventoryError",
     "NoCluster",
     "NoSuchRun",

@@ -11,7 +11,18 @@ from typing import TYPE_CHECKING, Any, BinaryIO
 
 from provision import ledger
 from trainrig.cluster.select import find_cluster, find_clusters, find_hosts
-from trainrig.handles import Cluster, Command, Duration, Run, RunNames, run_names, seconds, words
+from trainrig.handles import (
+    Cluster,
+    Command,
+    Duration,
+    Grid,
+    Run,
+    RunNames,
+    run_names,
+    seconds,
+    sharing,
+    words,
+)
 from trainrig.jobs.spec import JobOptions
 from trainrig.options import Options as Options
 from trainrig.options import make_context
@@ -27,6 +38,8 @@ if TYPE_CHECKING:
     from provision.cleanup import Survey
     from provision.provider import Check
     from trainrig.cluster.plan import LaunchPlan
+    from trainrig.jobs.devices import Devices
+    from trainrig.jobs.grid import Values
     from trainrig.results.listing import RunSummary
     from trainrig.results.spending import MonthlyCost
     from trainrig.workflows.copy import Copied
@@ -136,6 +149,9 @@ class Project:
         interactive: bool = False,
         profile: bool = False,
         label: str | None = None,
+        devices: Devices | None = None,
+        queue: bool = False,
+        params: Mapping[str, object] | None = None,
     ) -> Run:
         """`interactive` joins this process's standard input and output to the job's terminal."""
         from trainrig.workflows.train import train
@@ -150,7 +166,35 @@ class Project:
             profile=profile,
             label=label,
         )
-        return Run(self._context, *train(self._context, options))
+        return Run(self._context, *train(self._context, sharing(options, devices, queue, params)))
+
+    @OwnPackages()
+    def train_grid(
+        self,
+        values: Values | None,
+        command: Command = (),
+        *,
+        wait: bool = True,
+        resume: str | None = None,
+        new_code: bool = False,
+        setup: bool = True,
+        label: str | None = None,
+        devices: Devices | None = None,
+        queue: bool = False,
+    ) -> Grid:
+        """One run for each combination of `values`. To `resume` a grid, give None for them."""
+        from trainrig.workflows.grid import train_grid
+
+        options = JobOptions(words(command), resume, new_code, setup, wait, label=label)
+        options = sharing(options, devices, queue, grid=values if resume else values or {})
+        return Grid(self._context, train_grid(self._context, options))
+
+    @OwnPackages()
+    def find_grid(self, name: str | None) -> Grid | None:
+        """By its id, which its trials' ids begin with."""
+        from trainrig.jobs.grid import find_grid
+
+        return Grid(self._context, runs) if (runs := find_grid(self.folder, name)) else None
 
     @OwnPackages()
     def tune(self, command: Command = (), *, minutes: float | str | None = None, setup: bool = True) -> Run:

@@ -25,3 +25,7 @@ class NoSuchRun(TrainrigError):
 
 class Unfetched(TrainrigError):
     """Machines hold the only copy of results, so they were kept."""
+
+
+class Busy(TrainrigError):
+    """Other jobs have the hosts or the cards, and this one was not asked to wait."""

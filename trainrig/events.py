@@ -58,6 +58,30 @@ class JobStarted(NamedTuple):
     attempt: int
     hosts: tuple[str, ...]
     command: tuple[str, ...]
+    devices: list[int] | None = None
+    """A host's card numbers, unless the job has whole hosts."""
+
+
+class JobQueued(NamedTuple):
+    """A `JobStarted` follows when its turn comes, if this process still follows it."""
+
+    run_id: str
+    hosts: tuple[str, ...]
+    command: tuple[str, ...]
+    waits_for: str
+    """Empty for a trial, and for a job that is expected to begin at once."""
+
+
+class TrialEnded(NamedTuple):
+    run: RunFolder
+    ended: int
+    """How many of the grid's trials have."""
+    total: int
+
+
+class GridDetached(NamedTuple):
+    runs: tuple[RunFolder, ...]
+    cluster: Cluster | None
 
 
 class ReclaimNoticed(NamedTuple):
@@ -144,6 +168,9 @@ Event = (
     | FilesSent
     | JobStarted
     | ReclaimNoticed
+    | JobQueued
+    | TrialEnded
+    | GridDetached
     | Output
     | RunDetached
     | RunResumable

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import shlex
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -15,7 +15,8 @@ from provision.cluster import Cluster as ClusterRecord
 from trainrig.cluster.select import find_hosts
 from trainrig.context import Context
 from trainrig.errors import Unfetched
-from trainrig.events import Event, JobStarted
+from trainrig.events import Event, JobQueued, JobStarted
+from trainrig.jobs.spec import JobOptions
 from trainrig.packages import OwnPackages
 from trainrig.results.curves import last_metrics
 from trainrig.results.outcome import RunOutcome
@@ -26,6 +27,8 @@ if TYPE_CHECKING:
     from fabric import Connection
 
     from inventories.vocabulary import Host
+    from trainrig.jobs.devices import Devices
+    from trainrig.jobs.grid import Values
     from trainrig.workflows.shell import ExecResult
 
 Command = str | Sequence[str | Path | int | float]
@@ -131,6 +134,51 @@ class Run:
         return self
 
 
+class Grid(Sequence[Run]):
+    """A grid's trials, in the order of its values. Each is a run like any other."""
+
+    def __init__(self, context: Context, runs: Sequence[RunFolder]) -> None:
+        self._context, self.files = context, runs
+
+    def __repr__(self) -> str:
+        return f"<Grid {self.id}, {len(self)} trials>"
+
+    def __len__(self) -> int:
+        return len(self.files)
+
+    def __getitem__(self, index: Any) -> Any:
+        return [Run(self._context, files) for files in self.files][index]
+
+    def __iter__(self) -> Iterator[Run]:
+        return (Run(self._context, files) for files in self.files)
+
+    @property
+    def id(self) -> str:
+        return self.files[0].id.rpartition("-")[0]
+
+    @OwnPackages()
+    def ranked(self, metric: str | None = None) -> list[Run]:
+        """The best first. By default, by the most telling metric that they share."""
+        from trainrig.results.listing import BEST, summarise
+
+        return [Run(self._context, RunFolder(each.folder)) for each in summarise(self.files, metric or BEST)]
+
+    @OwnPackages()
+    def wait(self) -> Grid:
+        """Until every trial that a host holds has ended and is fetched."""
+        from trainrig.workflows.grid import follow_grid
+
+        follow_grid(self._context, self.files, stop=False)
+        return self
+
+    @OwnPackages()
+    def stop(self, grace: Duration | None = None) -> Grid:
+        from trainrig.workflows.grid import follow_grid
+
+        follow_grid(self._context, self.files, stop=True, grace=None if grace is None else seconds(grace))
+        return self
+
+
 class Cluster:
     """Machines that are up. Leaving a `with` block stops its own jobs, fetches, and tears down."""
 
@@ -138,7 +186,7 @@ class Cluster:
         # The cluster remembers its inventory and overrides.
         self._context = replace(context, project=record.project, name=record.id, hosts=(), overrides={})
         self._record, self._keep_on_failure = record, keep_on_failure
-        self._started: list[Run] = []
+        self._started: dict[str, Run] = {}
 
     def __repr__(self) -> str:
         return f"<Cluster {self.name}>"
@@ -152,7 +200,8 @@ class Cluster:
         from trainrig.jobs.policy import Situation
 
         try:
-            for run in self._started:
+            # The last first, so that no waiting job begins in the place of one that has stopped.
+            for run in reversed(self._started.values()):
                 if run.files.is_running():
                     run.stop()
         finally:
@@ -191,19 +240,47 @@ class Cluster:
         overrides: Mapping[str, object] | None = None,
         profile: bool = False,
         label: str | None = None,
+        devices: Devices | None = None,
+        queue: bool = False,
+        params: Mapping[str, object] | None = None,
     ) -> Run:
-        """Pushes, sets up if stale, runs the job and fetches. `wait=False` returns once it has started."""
-        from trainrig.jobs.spec import JobOptions
+        """Pushes, sets up if stale, runs the job and fetches. `wait=False` returns once a host has it.
+
+        `params` fill the command's `{name}`s, and are kept in the record. Several threads may call this.
+        """
         from trainrig.workflows.train import train
 
+        options = JobOptions(words(command), resume, new_code, wait=wait, profile=profile, label=label)
+        options = sharing(options, devices, queue, params)
+        return Run(self._context, *train(self._for_job(hosts, overrides), options)).check_fetched()
+
+    @OwnPackages()
+    def train_grid(
+        self,
+        values: Values,
+        command: Command = (),
+        *,
+        wait: bool = True,
+        hosts: Sequence[str] = (),
+        overrides: Mapping[str, object] | None = None,
+        label: str | None = None,
+        devices: Devices | None = None,
+        queue: bool = False,
+    ) -> Grid:
+        """One run for each combination of `values`, like {"lr": [0.1, 0.01]}."""
+        from trainrig.workflows.grid import train_grid
+
+        options = sharing(JobOptions(words(command), wait=wait, label=label), devices, queue, grid=values)
+        return Grid(self._context, train_grid(self._for_job(hosts, overrides), options))
+
+    def _for_job(self, hosts: Sequence[str], overrides: Mapping[str, object] | None) -> Context:
         def emit(event: Event) -> None:
-            if isinstance(event, JobStarted):
-                self._started.append(Run(self._context, run_folder(context.project, event.run_id)))
+            if isinstance(event, JobStarted | JobQueued):
+                run = Run(self._context, run_folder(self._context.project, event.run_id))
+                self._started.setdefault(run.id, run)
             self._context.emit(event)
 
-        context = replace(self._context, emit=emit, hosts=host_names(hosts), overrides=overrides or {})
-        options = JobOptions(words(command), resume, new_code, wait=wait, profile=profile, label=label)
-        return Run(self._context, *train(context, options)).check_fetched()
+        return replace(self._context, emit=emit, hosts=host_names(hosts), overrides=overrides or {})
 
     @OwnPackages()
     def exec(self, command: str | Sequence[str], *, hosts: Sequence[str] = ()) -> list[ExecResult]:
@@ -251,6 +328,24 @@ def host_names(hosts: Sequence[str]) -> tuple[str, ...]:
 
 def run_names(runs: RunNames) -> list[str]:
     return [runs] if isinstance(runs, str) else [run if isinstance(run, str) else run.id for run in runs]
+
+
+def sharing(
+    options: JobOptions,
+    devices: Devices | None,
+    queue: bool,
+    params: Mapping[str, object] | None = None,
+    grid: Values | None = None,
+) -> JobOptions:
+    from trainrig.jobs.devices import as_flag
+
+    text = {name: str(value) for name, value in (params or {}).items()}
+    options = replace(options, devices=as_flag(devices), queue=queue, params=text)
+    if grid is None:
+        return options
+    from trainrig.jobs.grid import combinations
+
+    return replace(options, grid=combinations(grid))
 
 
 def words(command: Command) -> tuple[str, ...]:

@@ -16,8 +16,7 @@ import tensorflow as tf
 
 REPORTED = ("tensorflow", "keras", "nvidia-", "libtpu", "horovod", "numpy")
 FULL_CARD = (
-    "\nA card's memory is full. Wait for the job that holds it, "
-    'or name the free cards in the inventory, like job.env: {CUDA_VISIBLE_DEVICES: "1"}.'
+    "\nA card's memory is full. Wait for the job that holds it, or let `train --devices 1` take a free card."
 )
 
 

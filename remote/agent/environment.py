@@ -11,9 +11,16 @@ from .facts import installed_stack
 from .project import with_code
 from .wire import AgentError
 
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from .protocol import InstalledStack
+
 
 def stack_environment(project: str) -> dict[str, str]:
-    stack = installed_stack(project)
+    return environment_of(installed_stack(project))
+
+
+def environment_of(stack: InstalledStack | None) -> dict[str, str]:
     env = {**os.environ, "TRAINRIG_CACHE": paths.CACHE, "PYTHONUNBUFFERED": "1"}
     if stack and _has_commands(stack.spec.activate):
         env = _after_sourcing(stack.spec.activate, env)

@@ -8,7 +8,7 @@ import time
 
 from . import gpus, paths, tasks
 from .protocol import HostDescription, InstalledStack, JobStatus, StackSpec
-from .records import list_folder, read_record, read_text
+from .records import is_locked, list_folder, read_record, read_text, write_record
 from .trees import version_of
 
 TYPE_CHECKING = False
@@ -51,7 +51,14 @@ def installed_stack(project: str) -> InstalledStack | None:
         return None
     spec = StackSpec.from_record(record)
     cached = os.path.exists(f"{paths.CACHE}/ready/{spec.fingerprint}")
-    return InstalledStack(spec, verified=cached and record["boot_id"] == boot_id())
+    return InstalledStack(spec, cached and record["boot_id"] == boot_id(), record.get("check", ""))
+
+
+def record_stack(project: str, spec: StackSpec, late_check: str = "") -> None:
+    if not late_check:
+        write_record(f"{paths.CACHE}/ready/{spec.fingerprint}", True)
+    record = {**spec.to_record(), "boot_id": "" if late_check else boot_id(), "check": late_check}
+    write_record(f"{paths.locate(project)}/stack.json", record)
 
 
 def jobs() -> list[JobStatus]:
@@ -73,17 +80,23 @@ def job_status(record: Json) -> JobStatus:
     return JobStatus.from_record({**record, "task": tasks.state_of(folder), "in_bucket": in_bucket})
 
 
-def _free_ports(count: int) -> list[int]:
-    """Below the ephemeral range, so that they are still free after a long set-up."""
-    ports: set[int] = set()
-    while len(ports) < count:
-        import socket
+def free_port() -> int:
+    """Below the ephemeral range, so that it is still free after a long set-up."""
+    import socket
 
+    while True:
         port = 20000 + int.from_bytes(os.urandom(2), "big") % 12000
         with socket.socket() as probe:
             try:
                 probe.bind(("", port))
             except OSError:
                 continue
-        ports.add(port)
+        if not is_locked(paths.port_lock(port)):
+            return port
+
+
+def _free_ports(count: int) -> list[int]:
+    ports: set[int] = set()
+    while len(ports) < count:
+        ports.add(free_port())
     return sorted(ports)

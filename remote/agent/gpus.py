@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from collections.abc import Mapping
 
 _NVIDIA, _DISPLAY_CLASS = "0x10de", "0x03"
+_IDLE_MIB = 1024
 _IDENTITY = "pci.device_id,name,compute_cap"
 
 
@@ -47,6 +48,16 @@ def usage(env: Mapping[str, str]) -> list[GpuUsage]:
     return [cards[index] for index in _visible(known, env)]
 
 
+def cards_in_use() -> set[int]:
+    """A container hides other people's processes, so memory counts too. A desktop takes less than this."""
+    computing = {uuid for (uuid,) in _query("gpu_uuid", of="compute-apps")}
+    return {
+        number
+        for number, (uuid, used) in enumerate(_query("uuid,memory.used"))
+        if uuid in computing or (_number(used) or 0) > _IDLE_MIB
+    }
+
+
 def _visible(cards: list[GpuInfo], env: Mapping[str, str]) -> list[int]:
     found: list[int] = []
     for entry in env["CUDA_VISIBLE_DEVICES"].replace(" ", "").split(","):
@@ -66,12 +77,12 @@ def _visible(cards: list[GpuInfo], env: Mapping[str, str]) -> list[int]:
     return list(dict.fromkeys(found))
 
 
-def _query(columns: str) -> list[list[str]]:
+def _query(columns: str, of: str = "gpu") -> list[list[str]]:
     if not any(os.access(f"{folder}/nvidia-smi", os.X_OK) for folder in os.get_exec_path()):
         return []
     import subprocess
 
-    command = ["nvidia-smi", f"--query-gpu={columns}", "--format=csv,noheader,nounits"]
+    command = ["nvidia-smi", f"--query-{of}={columns}", "--format=csv,noheader,nounits"]
     try:
         done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True, timeout=60)
     except (OSError, subprocess.TimeoutExpired):

@@ -1,66 +1,104 @@
-"""Starting and stopping the host's one job."""
+"""Starting and stopping the host's jobs."""
 
 from __future__ import annotations
 
 import os
 import time
 
-from . import paths, processes, tasks
+from . import cards, paths, processes, queue, tasks
+from .facts import installed_stack
 from .files import remove_path
 from .protocol import JobRecord
 from .records import read_record, take_lock, write_record
 from .supervisor import Supervisor
-from .trees import last_pushed, snapshot
-from .wire import AgentError
+from .trees import last_pushed, lock_tree, snapshot
+from .turn import Turn, take_now
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from .protocol import HostJob, StopReason
+    from .protocol import CardRequest, HostJob, Outcome, StopReason
+
+
+def reserve(request: CardRequest, may_wait: bool) -> str:
+    """Keeps other submitters out until this agent's next `start`. Returns why the job cannot begin now."""
+    queue.lock()
+    try:
+        take_now(request).release()
+    except cards.Busy as busy:
+        if not may_wait:
+            queue.unlock()
+        return str(busy)
+    return ""
+
+
+def room(request: CardRequest) -> int:
+    """How many such jobs could start now."""
+    queue.lock()
+    try:
+        return cards.room(request) if queue.is_empty() else 0
+    finally:
+        queue.unlock()
 
 
 def start(job: HostJob, code_version: str) -> bool:
-    """False, with nothing started, when the last push was of other code."""
-    run = f"{paths.RUNS}/{job.run}"
-    folder = paths.attempt_folder(job.run, job.attempt)
-    if tasks.exists(folder):
-        return True
-    if last_pushed(f"{job.project}/copy") != code_version:
-        return False
-    lock = take_lock(paths.JOB_LOCK)
-    if lock is None:
-        current = read_record(paths.CURRENT_JOB) or {}
-        if (current.get("run"), current.get("attempt")) == (job.run, job.attempt):
-            _await_start(folder)
-            return True
-        raise AgentError(f"run {current.get('run')} is still going")
+    """Starts or queues the job. False, with neither done, when the last push was of other code."""
+    run, folder = f"{paths.RUNS}/{job.run}", paths.attempt_folder(job.run, job.attempt)
+    # The same request may still be at work, sent over a connection that has since been lost.
+    locks = cards.Held()
+    locks.add(take_lock(f"{run}/start.lock", wait=True))
+    try:
+        if not tasks.exists(folder):
+            if not _take_snapshot(job, run, code_version):
+                return False
+            queue.lock()
+            _supervise(job, run, folder, locks)
+    finally:
+        locks.release()
+    queue.unlock()
+    return True
+
+
+def _supervise(job: HostJob, run: str, folder: str, start_lock: cards.Held) -> None:
+    stack = installed_stack(job.project)  # The job keeps it, whatever is set up while it waits.
+    try:
+        turn = Turn(job, folder, needs_check=bool(stack and stack.check))
+    except cards.Busy:
+        queue.unlock()
+        raise
+
+    def work() -> Outcome:
+        queue.unlock()
+        start_lock.release()
+        return Supervisor(job, run, folder, stack, turn).run()
+
     try:
         record = JobRecord(
             job.run, job.attempt, job.project, job.command, job.rank, time.time(), job.submitted_from
         ).to_record()
-        write_record(paths.CURRENT_JOB, record)
+        write_record(paths.LATEST_JOB, record)
         write_record(f"{folder}/job.json", record)
-        _take_snapshot(job, run)
-        tasks.start(folder, Supervisor(job, run, folder).run)
+        turn.announce()
+        tasks.start(folder, work)
+    finally:
+        turn.close()
+        queue.unlock()
+
+
+def _take_snapshot(job: HostJob, run: str, code_version: str) -> bool:
+    lock = lock_tree(f"{job.project}/copy", may_be_ended=False)
+    try:
+        if last_pushed(f"{job.project}/copy") != code_version:
+            return False
+        os.makedirs(f"{run}/output", exist_ok=True)
+        for source, name in ((f"{job.project}/copy", "work"), ("lib", "lib")):
+            remove_path(f"{run}/{name}")
+            os.makedirs(paths.locate(source), exist_ok=True)
+            snapshot(paths.locate(source), f"{run}/{name}")
     finally:
         os.close(lock)
+    if job.data_of and (data := read_record(f"{paths.RUNS}/{job.data_of}/data.json")):
+        write_record(f"{run}/data.json", data)
     return True
-
-
-def _await_start(folder: str) -> None:
-    """The same request, sent over a connection that has since been lost, is still taking its snapshot."""
-    while not tasks.exists(folder):
-        if (lock := take_lock(paths.JOB_LOCK)) is not None:
-            os.close(lock)
-            raise AgentError("the job could not be started")
-        time.sleep(0.1)
-
-
-def _take_snapshot(job: HostJob, run: str) -> None:
-    os.makedirs(f"{run}/output", exist_ok=True)
-    for source, name in ((f"{job.project}/copy", "work"), ("lib", "lib")):
-        remove_path(f"{run}/{name}")
-        os.makedirs(paths.locate(source), exist_ok=True)
-        snapshot(paths.locate(source), f"{run}/{name}")
 
 
 def stop(run: str, attempt: int, reason: StopReason, grace: float) -> None:
@@ -70,3 +108,19 @@ def stop(run: str, attempt: int, reason: StopReason, grace: float) -> None:
         tasks.request_stop(folder, reason, grace)
     elif state.reason == "lost":
         processes.kill_process_tree(folder, None, grace=0)
+
+
+def stop_all(attempts: dict[str, int], reason: StopReason, grace: float) -> None:
+    """The last in line first, so that none begins in the place of one that has stopped."""
+    places = queue.places()
+    for run in sorted(attempts, key=lambda run: -places.get(run, 0)):
+        stop(run, attempts[run], reason, grace)
+
+
+def withdraw(run: str, attempt: int) -> bool:
+    """Takes a job out of the queue, unless it has begun. It leaves nothing to fetch."""
+    folder = paths.attempt_folder(run, attempt)
+    if not tasks.stop_request(folder) and queue.withdraw(run, attempt):
+        write_record(f"{folder}/saved.json", {"at": time.time()})
+        tasks.request_stop(folder, "user", 0)
+    return os.path.exists(f"{folder}/saved.json") and tasks.state_of(folder).waiting

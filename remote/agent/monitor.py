@@ -1,25 +1,34 @@
-"""The status of a host, its GPUs and its job."""
+"""The status of a host, its GPUs and its jobs."""
 
 from __future__ import annotations
 
 import os
 import time
 
-from . import gpus, limits, paths
-from .facts import job_status
-from .protocol import BucketCheckpoint, HostStatus
+from . import facts, gpus, limits, paths, queue
+from .protocol import BucketCheckpoint, HostStatus, JobReport, JobStatus
 from .records import read_record, read_text
 
 
 def status() -> HostStatus:
-    job, progress, bucket, problem = None, "", None, ""
-    env = dict(os.environ)
-    if record := read_record(paths.CURRENT_JOB):
-        job = job_status(record)
-        if job.running:
-            env.update(read_record(f"{paths.attempt_folder(job.run, job.attempt)}/devices.json") or {})
-            problem = read_text(f"{paths.attempt_folder(job.run, job.attempt)}/snapshots/problem")
-        progress = read_text(f"{paths.RUNS}/{job.run}/output/progress.json")
-        if uploaded := read_record(f"{paths.RUNS}/{job.run}/bucket.json"):
-            bucket = BucketCheckpoint.from_record(uploaded)
-    return HostStatus(gpus.usage(env), job, progress, bucket, limits.read_deadline(), time.time(), problem)
+    places, env = queue.places(), dict(os.environ)
+    jobs = [job for job in facts.jobs() if job.running]
+    jobs.sort(key=lambda job: (places.get(job.run, 0), -job.started))
+    if jobs and not jobs[0].task.waiting and jobs[0].task.cards is None:
+        env.update(read_record(f"{paths.attempt_folder(jobs[0].run, jobs[0].attempt)}/devices.json") or {})
+    if not jobs and (record := read_record(paths.LATEST_JOB)):
+        jobs = [facts.job_status(record)]
+    reports = [_report(job, places.get(job.run)) for job in jobs]
+    return HostStatus(gpus.usage(env), reports, limits.read_deadline(), time.time())
+
+
+def _report(job: JobStatus, place: int | None) -> JobReport:
+    run, folder = f"{paths.RUNS}/{job.run}", paths.attempt_folder(job.run, job.attempt)
+    uploaded = read_record(f"{run}/bucket.json")
+    return JobReport(
+        job,
+        place,
+        progress=read_text(f"{run}/output/progress.json"),
+        bucket=BucketCheckpoint.from_record(uploaded) if uploaded else None,
+        snapshot_problem=read_text(f"{folder}/snapshots/problem") if job.running else "",
+    )

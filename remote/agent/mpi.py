@@ -18,7 +18,7 @@ from contextlib import ExitStack, contextmanager
 from . import paths
 from .network import interface_of
 from .protocol import MpiHost
-from .records import read_record, take_lock, write_atomically, write_record
+from .records import is_locked, read_record, take_lock, write_atomically, write_record
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -28,6 +28,7 @@ if TYPE_CHECKING:
 
 _ENTRY = [sys.executable, "-I", "-S", paths.ENTRY, "agent.mpi"]
 _AUTHORIZED_KEYS = os.path.expanduser("~/.ssh/authorized_keys")
+_LABEL = f"trainrig-{os.path.basename(paths.HOST)}"
 # fmt: off
 _OPTIONS = [
     "--leave-session-attached",  # Otherwise a daemon that fails to start leaves mpirun waiting in silence.
@@ -61,7 +62,7 @@ def prepared(
     write_record(f"{folder}/rank.json", {"command": job.command, "cwd": workdir, "interface": interface})
     with ExitStack() as cleanup:
         if job.rank:
-            cleanup.enter_context(_authorized(plan, folder))
+            cleanup.enter_context(_authorized(plan, job))
             _serve_environment(folder, env)
             yield [], env
         else:
@@ -87,9 +88,9 @@ def _mpirun(plan: MpiPlan, folder: str) -> list[str]:
 
 
 @contextmanager
-def _authorized(plan: MpiPlan, folder: str) -> Iterator[None]:
+def _authorized(plan: MpiPlan, job: HostJob) -> Iterator[None]:
     limits = f'from="{plan.hosts[0].address}",no-agent-forwarding,no-port-forwarding,no-pty'
-    entry = f"{limits} {plan.public_key} trainrig-{os.path.basename(paths.HOST)}"
+    entry = f"{limits} {plan.public_key} {job.run}/attempt-{job.attempt} {_LABEL}"
     _replace_authorized_key(entry, keep=True)
     try:
         yield
@@ -100,15 +101,19 @@ def _authorized(plan: MpiPlan, folder: str) -> Iterator[None]:
 def _replace_authorized_key(entry: str, keep: bool) -> None:
     """Also drops the entry of an earlier job that had no chance to remove its own."""
     lock = take_lock(f"{paths.ROOT}/authorized_keys.lock", wait=True)
-    path, label = os.path.realpath(_AUTHORIZED_KEYS), os.fsencode(" " + entry.split()[-1])
+    path = os.path.realpath(_AUTHORIZED_KEYS)
     os.makedirs(os.path.dirname(path), mode=0o700, exist_ok=True)
     lines = []
     if os.path.exists(path):
         with open(path, "rb") as file:
-            lines = [line for line in file.read().splitlines() if not line.endswith(label)]
-    text = os.fsdecode(b"".join(line + b"\n" for line in lines)) + (entry + "\n" if keep else "")
-    _write_private(path, text)
+            lines = [line for line in map(os.fsdecode, file.read().splitlines()) if line != entry]
+    lines = [line for line in lines if not _is_left_over(line)] + [entry] * keep
+    _write_private(path, "".join(f"{line}\n" for line in lines))
     os.close(lock or -1)
+
+
+def _is_left_over(line: str) -> bool:
+    return line.endswith(f" {_LABEL}") and not is_locked(f"{paths.RUNS}/{line.split()[-2]}/alive")
 
 
 def _serve_environment(folder: str, env: dict[str, str]) -> None:

@@ -18,13 +18,17 @@ _NAME = "loopback" if "TRAINRIG_LOOPBACK_HOST" in os.environ else f"{_MACHINE}-{
 HOST = f"{ROOT}/hosts/{_NAME}"
 RUNS = f"{HOST}/runs"
 JOB_LOCK = f"{HOST}/job.lock"
-CURRENT_JOB = f"{HOST}/job.json"
+LATEST_JOB = f"{HOST}/job.json"
 
 ENTRY = os.path.dirname(os.path.dirname(os.path.abspath(__file__))) + "/entry.py"
 
 
 def attempt_folder(run: str, attempt: int) -> str:
     return f"{RUNS}/{run}/attempt-{attempt}"
+
+
+def port_lock(port: int) -> str:
+    return f"{HOST}/ports/{port}"
 
 
 def locate(name: str) -> str:

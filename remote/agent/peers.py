@@ -1,7 +1,7 @@
 """Lets one host's failure or preemption stop the others, also while the laptop is away.
 
 The first host listens on its private address for as long as the job runs. A message is the job's random
-token, a reason and a time limit, and can do nothing but ask for a stop.
+token, a word and a time limit. It can ask for a stop, or say that a queued job may begin.
 """
 
 from __future__ import annotations
@@ -28,7 +28,10 @@ class Peers:
         self._connections: list[socket.socket] = []
         self._stop_message: str | None = None
         self._lock = threading.Lock()
-        self._joined = threading.Event()
+        self._joined, self._go = threading.Event(), threading.Event()
+        self._rank, self._size, self._created = rank, group.size, time.monotonic()
+        self._ready = 0
+        self._is_ready = self._has_left = False
         if rank:
             threading.Thread(target=self._join, daemon=True).start()
         else:
@@ -42,6 +45,36 @@ class Peers:
                 self._stop_message = f"{reason} {max(0, round(grace))}"
                 for connection in self._connections:
                     self._send(connection, self._stop_message)
+
+    def all_ready(self, wait: float) -> bool:
+        """Says that this host is ready. True once the first host has heard that from all."""
+        if self._joined.wait(wait) and not self._is_ready:
+            self._is_ready = True
+            if self._rank:
+                self._send(self._connections[0], "ready 0")
+            else:
+                self._count_ready()
+        return self._go.wait(wait)
+
+    def problem(self) -> str:
+        """Why the hosts will never all be ready."""
+        has_left = self._has_left  # Read first: a host may say its last word and leave in between.
+        if self._go.is_set() or tasks.stop_request(self._folder):
+            return ""
+        if has_left:
+            return "the job has ended on another host before it began"
+        is_complete = len(self._connections) >= (1 if self._rank else self._size - 1)
+        if not is_complete and time.monotonic() - self._created > _JOIN_SECONDS:
+            return f"to begin together, the job's hosts must reach {self._address[0]}:{self._address[1]}"
+        return ""
+
+    def _count_ready(self) -> None:
+        with self._lock:
+            self._ready += 1
+            if self._ready == self._size:
+                for connection in self._connections:
+                    self._send(connection, "go 0")
+                self._go.set()
 
     def _listen(self) -> None:
         family = socket.AF_INET6 if ":" in self._address[0] else socket.AF_INET
@@ -78,10 +111,16 @@ class Peers:
                     _, word, grace = (part.decode() for part in message)
                     if reason := next((reason for reason in REASONS if reason == word), None):
                         tasks.request_stop(self._folder, reason, int(grace))
+                    elif word == "ready":
+                        self._count_ready()
+                    elif word == "go":
+                        self._go.set()
                     else:
                         self._add(connection)
         except OSError:
-            return
+            pass
+        if connection in self._connections:
+            self._has_left = True
 
     def _add(self, connection: socket.socket) -> None:
         with self._lock:

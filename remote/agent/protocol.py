@@ -41,6 +41,15 @@ class Outcome(Message):
     """Whether the run's `extra` folder holds results that are in no snapshot."""
 
 
+class TurnRecord(Message):
+    """`turn.json`, of a job that may have to wait or that holds only some cards."""
+
+    waiting: bool = False
+    waits_for: str = ""
+    started: float | None = None
+    cards: list[int] | None = None
+
+
 class TaskState(Message):
     state: Literal["absent", "running", "ended"]
     reason: StopReason | Literal["lost"] | None = None
@@ -52,6 +61,12 @@ class TaskState(Message):
     ended_ago: float = 0
     """Seconds since `job_ended`."""
     has_extra: bool = False
+    waiting: bool = False
+    """The job has not begun. If the task has ended, it never did."""
+    waits_for: str = ""
+    started_ago: float = 0
+    cards: list[int] | None = None
+    """Unset when it holds the whole host."""
 
 
 # Buckets
@@ -137,7 +152,7 @@ class StepEvent(Message):
 
 
 class StackSpec(Message):
-    """`stack.json` (with the `boot_id` of the set-up)."""
+    """`stack.json` (with the `boot_id` of the set-up, and `InstalledStack.check`)."""
 
     fingerprint: str
     activate: str
@@ -148,6 +163,8 @@ class InstalledStack(Message):
     spec: StackSpec
     verified: bool
     """True until a reboot, or until the cache is cleared."""
+    check: str = ""
+    """The script that verifies it, if that was left to the next job."""
 
 
 # Jobs
@@ -162,6 +179,20 @@ class PeerGroup(Message):
     own_address: str
     tf_config: str | None
     """For `launcher: direct`."""
+    size: int = 0
+    """How many hosts must be ready before any begins. Zero when each begins at once."""
+
+
+class Card(Message):
+    number: int
+    """As nvidia-smi lists it."""
+    uuid: str | None
+
+
+class CardRequest(Message):
+    among: list[Card]
+    count: int | None
+    """Unset for the whole host."""
 
 
 class MpiHost(Message):
@@ -228,6 +259,12 @@ class HostJob(Message):
     left_out: list[str] | None = None
     """Paths in the working folder that hold no results."""
     size_limit: int = SIZE_LIMIT
+    cards: CardRequest | None = None
+    queue: bool = False
+    ports: list[int] | None = None
+    """Kept from other jobs for as long as this one waits or runs."""
+    data_of: str = ""
+    """The run that downloaded `job.data`, if another."""
 
 
 class JobRecord(Message):
@@ -249,6 +286,7 @@ class JobStatus(JobRecord):
 
     @property
     def running(self) -> bool:
+        """Or waiting to."""
         return self.task.state == "running"
 
 
@@ -311,12 +349,19 @@ class GpuUsage(Message):
     total_mib: int | None
 
 
-class HostStatus(Message):
-    gpus: list[GpuUsage]
-    job: JobStatus | None
+class JobReport(Message):
+    job: JobStatus
+    place: int | None
+    """In the queue, from 1."""
     progress: str
     """The text of the job's `progress.json`, which may hold anything."""
     bucket: BucketCheckpoint | None
+    snapshot_problem: str
+
+
+class HostStatus(Message):
+    gpus: list[GpuUsage]
+    jobs: list[JobReport]
+    """Those that run, then those that wait. With none of either, the latest."""
     deadline: int | None
     now: float
-    snapshot_problem: str = ""

@@ -31,12 +31,12 @@ def write_atomically(path: str, data: bytes, mode: int = 0o666) -> None:
     os.replace(partial, path)
 
 
-def take_lock(path: str, wait: bool = False) -> int | None:
+def take_lock(path: str, wait: bool = False, shared: bool = False) -> int | None:
     """A descriptor that holds the lock until it closes, or None when someone else has it."""
     os.makedirs(os.path.dirname(path), exist_ok=True)
     descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
     try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+        fcntl.flock(descriptor, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | (0 if wait else fcntl.LOCK_NB))
     except BlockingIOError:
         os.close(descriptor)
         return None

@@ -11,11 +11,11 @@ import time
 
 from . import paths, processes, tasks
 from .environment import next_output, spawn, stack_environment
-from .facts import boot_id
+from .facts import record_stack
 from .files import remove_path
 from .masking import Mask
 from .protocol import BucketStep, Outcome, StepEvent
-from .records import read_text, take_lock, write_record
+from .records import read_text, take_lock
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -39,10 +39,14 @@ def start(
     steps: list[Step],
     secrets: dict[str, str],
     stack: StackSpec | None,
+    late_check: str = "",
 ) -> TaskState:
-    """With `stack`, success records it as installed. Replies as `tasks.poll` does."""
+    """Replies as `tasks.poll` does.
+
+    With `stack`, success records it as installed, and as verified unless `late_check` is to do that.
+    """
     folder = paths.locate(task)
-    tasks.start(folder, _Runner(folder, project, steps, secrets, stack).run)
+    tasks.start(folder, _Runner(folder, project, steps, secrets, stack, late_check).run)
     return tasks.poll(channel, task, offset, 0.5)
 
 
@@ -69,10 +73,16 @@ def _output_of(process: subprocess.Popen[bytes]) -> Iterator[bytes | None]:
 
 class _Runner:
     def __init__(
-        self, folder: str, project: str, steps: list[Step], secrets: dict[str, str], stack: StackSpec | None
+        self,
+        folder: str,
+        project: str,
+        steps: list[Step],
+        secrets: dict[str, str],
+        stack: StackSpec | None,
+        late_check: str,
     ) -> None:
         self._folder, self._project, self._steps = folder, project, steps
-        self._secrets, self._stack = secrets, stack
+        self._secrets, self._stack, self._late_check = secrets, stack, late_check
         self._outcomes: dict[str, str] = {}
         self._progress = threading.Condition()
 
@@ -81,9 +91,8 @@ class _Runner:
         if take_lock(lock := f"{paths.CACHE}/setup.lock") is None:
             self._emit(StepEvent(step="set-up", note="waiting for another set-up on this machine"))
             take_lock(lock, wait=True)
-        record = f"{paths.locate(self._project)}/stack.json"
         if self._stack:
-            remove_path(record)
+            remove_path(f"{paths.locate(self._project)}/stack.json")
         threads = [threading.Thread(target=self._run_when_ready, args=[step]) for step in self._steps]
         for thread in threads:
             thread.start()
@@ -92,8 +101,7 @@ class _Runner:
         outcomes = set(self._outcomes.values())
         code = 1 if "failed" in outcomes else NEEDS_REBOOT if "reboot" in outcomes else 0
         if self._stack and code == 0:
-            write_record(f"{paths.CACHE}/ready/{self._stack.fingerprint}", True)
-            write_record(record, {**self._stack.to_record(), "boot_id": boot_id()})
+            record_stack(self._project, self._stack, self._late_check)
         return Outcome(code, None, time.time())
 
     def _run_when_ready(self, step: Step) -> None:

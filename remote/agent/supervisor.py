@@ -7,20 +7,22 @@ import signal
 import time
 
 from . import paths, processes, tasks
-from .environment import next_output, spawn, spawn_failure, stack_environment, with_keras, with_trainer
+from .environment import environment_of, next_output, spawn, spawn_failure, with_keras, with_trainer
 from .files import make_room
 from .masking import Mask
 from .project import without_proxy_for_peers
 from .protocol import Outcome
 from .records import read_record, read_text, write_record
 from .results import Results
+from .turn import NeverStarted
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     import subprocess
     from collections.abc import Callable
 
-    from .protocol import HostJob, StopReason, StopRequest
+    from .protocol import HostJob, InstalledStack, StopReason, StopRequest
+    from .turn import Turn
 
 _TPU_WORKER = "TRAINRIG_TPU_WORKER"  # The stack sets it on the hosts of a TensorFlow TPU slice.
 _CUDA_VARIABLES = ("CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER")
@@ -31,8 +33,8 @@ _DRAIN_SECONDS = 1.0
 
 
 class Supervisor:
-    def __init__(self, job: HostJob, run: str, folder: str) -> None:
-        self._job, self._run, self._folder = job, run, folder
+    def __init__(self, job: HostJob, run: str, folder: str, stack: InstalledStack | None, turn: Turn) -> None:
+        self._job, self._run, self._folder, self._stack, self._turn = job, run, folder, stack, turn
         self._mask = Mask(job.secrets.values())
         self._stop: StopRequest | None = None
         self._stop_peers: Callable[[StopReason, float], None] = lambda *_: None
@@ -44,13 +46,21 @@ class Supervisor:
         self._spared: dict[int, float] = {}
 
     def run(self) -> Outcome:
+        try:
+            self._await_start()
+        except NeverStarted as never:
+            self._stop_peers(never.outcome.reason or "peer", self._job.grace)
+            return never.outcome
         # A shutdown signals every process. The job needs us until it has saved.
         signal.signal(
             signal.SIGTERM, lambda *_: setattr(self, "_shutdown_at", self._shutdown_at or time.time())
         )
         job, env = self._job, self._environment()
         self._results = Results(job, lambda: processes.process_tree(self._folder, self._group), self._note)
-        self._start_watchers()
+        if self._notice:
+            from .notices import watch_for_preemption
+
+            watch_for_preemption(self._notice, self._folder)
         uploader = None
         if job.storage:
             from .storage import Uploader
@@ -66,6 +76,7 @@ class Supervisor:
         reason, job_ended = self._stop.reason if self._stop else None, time.time()
         if code or (job.mpi and job.rank == 0):
             self._stop_peers("peer", self._job.grace)
+        self._turn.close()  # The next job need not wait for this one's results to be saved.
         self._results.finish(code, self._killed)
         outcome = Outcome(code, reason, job_ended, has_extra=os.path.isdir(f"{self._run}/extra"))
         if uploader:
@@ -74,7 +85,7 @@ class Supervisor:
 
     def _environment(self) -> dict[str, str]:
         job, work = self._job, f"{self._run}/work"
-        env = with_trainer(stack_environment(job.project), f"{self._run}/lib", work)
+        env = with_trainer(environment_of(self._stack), f"{self._run}/lib", work)
         for path, source in (read_record(f"{self._run}/data.json") or {}).items():
             if os.path.lexists(place := make_room(work, path)):
                 os.unlink(place)
@@ -84,8 +95,8 @@ class Supervisor:
             # One process drives the whole slice. A TF_CONFIG would make it wait for the others.
             env = {**env, **own, **job.env, "TRAINRIG_WORLD_SIZE": "1", **job.secrets}
         else:
-            env = {**self._with_cluster(env), **own, **job.env, **job.secrets}
-        env = with_keras(env)
+            env = {**self._with_cluster(env), **self._turn.own_port(), **own, **job.env, **job.secrets}
+        env = with_keras({**env, **self._turn.devices()})
         if devices := {name: env[name] for name in _CUDA_VARIABLES if name in env}:
             write_record(f"{self._folder}/devices.json", devices)
         return without_proxy_for_peers(env)
@@ -103,15 +114,19 @@ class Supervisor:
             "TF_CONFIG": peers.tf_config,
         }
 
-    def _start_watchers(self) -> None:
-        if self._job.peers:
+    def _await_start(self) -> None:
+        job, peers = self._job, None
+        if job.peers:
             from .peers import Peers
 
-            self._stop_peers = Peers(self._job.peers, self._job.rank, self._folder).request_stop
-        if self._notice:
-            from .notices import watch_for_preemption
+            peers = Peers(job.peers, job.rank, self._folder)
+            self._stop_peers = peers.request_stop
+        self._turn.await_cards()
+        if self._stack and self._stack.check:
+            from . import late_check
 
-            watch_for_preemption(self._notice, self._folder)
+            late_check.run(job.project, self._stack, self._folder, self._turn)
+        self._turn.start(peers)
 
     def _run_under_mpi(self, env: dict[str, str]) -> int:
         from . import mpi

@@ -84,17 +84,34 @@ def stop_request(folder: str) -> StopRequest | None:
 def state_of(folder: str) -> TaskState:
     if not exists(folder):
         return TaskState("absent")
-    if is_locked(f"{folder}/alive"):
+    is_alive = is_locked(f"{folder}/alive")
+    turn = read_record(f"{folder}/turn.json") or {}
+    turn["started_ago"] = time.time() - turn["started"] if turn.get("started") else 0
+    if is_alive:
         stop = stop_request(folder)
-        return TaskState("running", stop.reason if stop else None)
+        return TaskState.from_record({**turn, "state": "running", "reason": stop.reason if stop else None})
     end = read_record(f"{folder}/end.json")
     end = end or {"exit_code": LOST, "reason": "lost", "ended": os.path.getmtime(f"{folder}/log")}
     ago = time.time() - end.get("job_ended", end["ended"])
-    return TaskState.from_record({**end, "state": "ended", "ended_ago": ago})
+    return TaskState.from_record({**turn, **end, "state": "ended", "ended_ago": ago})
 
 
 def status(task: str) -> TaskState:
     return state_of(paths.locate(task))
+
+
+def await_change(known: dict[str, TaskState], wait: float) -> dict[str, TaskState]:
+    """These tasks' states, once one has begun, ended or been asked to stop, or after `wait` seconds."""
+
+    def phase(state: TaskState) -> object:
+        return state.state, state.waiting, state.reason
+
+    give_up = time.monotonic() + wait
+    while True:
+        states = {task: status(task) for task in known}
+        if time.monotonic() >= give_up or any(phase(states[task]) != phase(known[task]) for task in known):
+            return states
+        time.sleep(0.05)
 
 
 def poll(channel: Channel, task: str, offset: int, wait: float) -> TaskState:

@@ -63,7 +63,7 @@ def receive(channel: Channel, tree: str, version: str, deleted: list[str]) -> di
     root, staging = paths.locate(tree), f"{paths.HOST}/incoming/{os.getpid()}"
     if tree.startswith("cache/"):  # It may be on another file system, which a rename cannot reach.
         staging = f"{paths.CACHE}/incoming/{os.path.basename(paths.HOST)}-{os.getpid()}"
-    lock = _lock_tree(tree)
+    lock = lock_tree(tree)
     files = (read_record(_manifest_path(tree)) or {"files": {}})["files"]
     reached = "partial"
     own = _MadeOnHost(root, files, protect=tree.endswith("/copy"))
@@ -98,6 +98,7 @@ def receive(channel: Channel, tree: str, version: str, deleted: list[str]) -> di
         write_record(_manifest_path(tree), {"version": reached, "files": files})
         if os.path.isdir(staging):
             os.rmdir(staging)
+        os.ftruncate(lock, 0)  # The next holder must not be taken for this process.
         os.close(lock)
     return {"changed": receiver.changed_while_read, "kept": own.report()}
 
@@ -165,7 +166,7 @@ class _MadeOnHost:
         return next((f for f in folders if _fingerprint(f"{self._root}/{f}") not in ("", "folder")), None)
 
 
-def _lock_tree(tree: str) -> int:
+def lock_tree(tree: str, may_be_ended: bool = True) -> int:
     """Lock a tree. An earlier push whose connection stalled would hold it for ever, and is ended."""
     path = _manifest_path(tree) + ".lock"
     lock = take_lock(path)
@@ -177,7 +178,8 @@ def _lock_tree(tree: str) -> int:
         lock = take_lock(path, wait=True)
     assert lock is not None
     os.ftruncate(lock, 0)
-    os.write(lock, str(os.getpid()).encode())
+    if may_be_ended:
+        os.write(lock, str(os.getpid()).encode())
     return lock
 
 

@@ -22,10 +22,11 @@ from tests.support.rehearsal import eventually
 
 SUPERVISE = """
 import sys
-from remote.agent import paths, protocol, supervisor, tasks, wire
+from remote.agent import paths, protocol, supervisor, tasks, turn, wire
 paths.RUNS, job = sys.argv[1], wire.loads(sys.argv[2])
 folder = paths.attempt_folder(job.run, job.attempt)
-tasks.start(folder, supervisor.Supervisor(job, f"{paths.RUNS}/{job.run}", folder).run)
+paths.JOB_LOCK, run = f"{folder}/job.lock", f"{paths.RUNS}/{job.run}"
+tasks.start(folder, supervisor.Supervisor(job, run, folder, None, turn.Turn(job, folder, False)).run)
 """
 
 

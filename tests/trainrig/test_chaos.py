@@ -32,6 +32,9 @@ def test_a_mix_of_mishaps_leaks_nothing_and_loses_nothing(rig, spot, seed):
     def start():
         return rig.start("run", "--rehearse", "--", "sh", "-c", job)
 
+    def attempts():
+        return rig.latest.exists() and rig.record["attempts"]
+
     running, reclaimed, struck = start(), set(), []
     running.shows(chance.choice(["Launching", "Sent ", "] from "]))
     for mishap in chance.choices(MISHAPS, k=chance.randint(2, 4)):
@@ -52,6 +55,8 @@ def test_a_mix_of_mishaps_leaks_nothing_and_loses_nothing(rig, spot, seed):
             reclaimed.add(eventually(partial(reclaim, spot, pick, notice, reclaimed), 120))
         struck.append(mishap)
     eventually(lambda: not reclaimed & {machine.id for machine in spot.cloud.machines()}, 120)
+    # A first host that outlives its peer would otherwise finish the job before the loss is seen.
+    eventually(lambda: not reclaimed or (attempts() and not reclaimed & set(attempts()[-1]["machines"])), 120)
     rig.gate.touch()
     running.ends()
     spot.assert_finished(STEPS)

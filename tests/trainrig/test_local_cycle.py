@@ -123,7 +123,7 @@ def test_down_asks_before_it_stops_a_job(rig):
     rig("up")
     saves = "trap 'echo saved >$TRAINRIG_OUTPUT/ckpt; exit 0' TERM; echo started; sleep 600 & wait"
     training = rig.start("train", "--hosts", "host-0", "--", "sh", "-c", saves).shows("started\n")
-    assert "one job at a time" in rig("train", "--hosts", "host-1", "--", "true", code=1).text
+    assert "is busy with run" in rig("train", "--", "true", code=1).text
     assert "--yes" in rig("down", code=1).text
     rig.at_terminal("down", "--discard", answer="n").ends(1)
     assert training.process.poll() is None

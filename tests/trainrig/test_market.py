@@ -46,7 +46,9 @@ def timeline(rig, kind):
 def test_on_demand_protects_the_finish_and_the_job_moves_back(rig, spot, provider):
     spot.inventory(provider, limits={"finish_within": "4h"}, job=RESUMES)
     spot.cloud.fail("no_capacity", where="spot")
-    running = start(rig).shows("Buying on-demand, because no spot offer was granted and the work left is unknown")
+    running = start(rig).shows(
+        "Buying on-demand, because no spot offer was granted and the work left is unknown"
+    )
     running.shows("Looking for spot")
     spot.cloud.heal()
     running.shows("Checkpointing to move to spot").shows("from the checkpoint request to the next step")

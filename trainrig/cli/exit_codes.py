@@ -16,7 +16,7 @@ UNKNOWN = 255
 
 def of_run(outcome: RunOutcome) -> int:
     """The job's, unless that would pass an unfinished or unfetched run off as a success."""
-    if outcome.status == "running":
+    if outcome.status.is_active:
         return UNKNOWN if outcome.problems else 0
     is_complete = outcome.fetched and outcome.status in ("succeeded", "stopped")
     return outcome.exit_code or (0 if is_complete else FAILED)

@@ -33,9 +33,12 @@ _HELP = {
     "no_preflight": "Rent a TPU without first checking the job on this computer's CPU.",
     "interactive": "Give the job your terminal, so that breakpoint() works. Ctrl-] detaches.",
     "detach": "Return as soon as the job has started.",
-    "resume": "Continue this run (an id, or 'latest') from its checkpoint, with its own code.",
+    "resume": "Continue this run (an id, or 'latest') or grid from its checkpoint, with its own code.",
     "label": "A few words that tell this run from others in `runs`.",
     "new_code": "With --resume: use the project as it is now.",
+    "devices": "Take only some cards of each host: a count (2), or card numbers (0,2 or 3,).",
+    "queue": "Wait in the hosts' queue if they are busy.",
+    "grid": "NAME=VALUE,VALUE: one run for each combination, with {NAME} in the command. Repeatable.",
     "set": "KEY=VALUE: override an inventory key, such as limits.lifetime=2h. Repeatable.",
     "gpu": "Short for --set machines.gpu=..., such as T4 or A10G:4.",
     "count": "Short for --set machines.count=...",
@@ -50,7 +53,7 @@ _OVERRIDES = {
     "budget": "limits.budget=",
     "env": "job.env.",
 }
-_REPEATABLE = ("set", "env", "forward")
+_REPEATABLE = ("grid", "set", "env", "forward")
 _SHORT = {"forward": "L"}
 
 

@@ -81,8 +81,16 @@ def stale_stacks(group: ConnectionGroup, stacks: Stacks) -> Stacks:
     return {session: stack for session, stack in stacks.items() if not is_current(session)}
 
 
-def install(group: ConnectionGroup, stacks: Stacks, workspace: Workspace) -> None:
-    """A host whose new driver shows other cards gets another stack, which replaces its entry in `stacks`."""
+def install(
+    group: ConnectionGroup,
+    stacks: Stacks,
+    workspace: Workspace,
+    late_checks: Mapping[Session, str] | None = None,
+) -> None:
+    """A host whose new driver shows other cards gets another stack, which replaces its entry in `stacks`.
+
+    `late_checks` holds the script with which a host's next job verifies the stack, where no step does.
+    """
     if not stacks:
         return
     context = group.context
@@ -92,7 +100,7 @@ def install(group: ConnectionGroup, stacks: Stacks, workspace: Workspace) -> Non
         open_build_cache(group.target.cluster) as builds,
         context.progress("Setting up", "steps") as progress,
     ):
-        _Installer(group, stacks, workspace, builds, progress).run()
+        _Installer(group, stacks, workspace, builds, progress, late_checks or {}).run()
 
 
 def run_host_steps(
@@ -102,6 +110,7 @@ def run_host_steps(
     secrets: Mapping[str, str],
     on_step: Callable[[StepEvent], None],
     stack: StackSpec | None = None,
+    late_check: str = "",
 ) -> dict[str, str]:
     """Each step's outcome. A failure is raised with the end of its log."""
     name = session.host.name
@@ -113,7 +122,7 @@ def run_host_steps(
         elif event.outcome:
             group.context.emit(StepFinished(name, event.step, event.outcome, event.seconds))
 
-    events = run_steps(session, group.target.folder, steps, secrets, report, stack)
+    events = run_steps(session, group.target.folder, steps, secrets, report, stack, late_check)
     if failed := [event for event in events if event.outcome == "failed"]:
         error = (NoDeadline if failed[0].step == "deadline" else StepFailed)(
             "\n".join(f"{name}: the step '{e.step}' failed:\n{indent(e.tail, '    ')}" for e in failed),
@@ -140,7 +149,9 @@ class _Installer:
         workspace: Workspace,
         builds: BuildCache,
         progress: Progress,
+        late_checks: Mapping[Session, str],
     ) -> None:
+        self._late_checks = late_checks
         self._group, self._stacks, self._workspace = group, stacks, workspace
         self._builds, self._progress = builds, progress
         self._first = next(iter(stacks))
@@ -204,6 +215,7 @@ class _Installer:
     def _run_through_reboot(self, session: Session, only_first: int | None) -> None:
         stack, secrets = self._stacks[session], self._workspace.secrets
         steps, spec = stack.steps[:only_first], _spec(stack) if only_first is None else None
+        check = self._late_checks.get(session, "")
 
         def count(event: StepEvent) -> None:
             if event.outcome:
@@ -211,7 +223,7 @@ class _Installer:
             if event.step == "driver" and event.outcome in ("changed", "reboot"):
                 self._new_drivers.add(session)
 
-        while "reboot" in run_host_steps(self._group, session, steps, secrets, count, spec).values():
+        while "reboot" in run_host_steps(self._group, session, steps, secrets, count, spec, check).values():
             if session in self._rebooted:
                 raise RemoteError(
                     f"{session.host.name} asks for another reboot, so the first did not help.",
@@ -225,6 +237,8 @@ def _reboot(group: ConnectionGroup, session: Session) -> None:
     host, before = session.host, group.info[session].facts.boot_id
     if host.user_space:
         raise RemoteError(f"{host.name}: a step asked for a reboot, and this host is your own computer.")
+    if busy := next((job for job in group.gather_facts(session).jobs if job.running), None):
+        raise RemoteError(f"{host.name} needs a reboot, and is busy with run {busy.run}.", "Wait for it.")
     if not host.machine_id:
         group.context.confirm(
             f"{host.name} is your own machine, and needs a reboot to load its driver. Reboot it?"

@@ -22,7 +22,6 @@ from trainrig.context import Context
 from trainrig.events import ClusterRemoved
 from trainrig.results import state
 from trainrig.results.costs import record_cost
-from trainrig.results.record import Status
 from trainrig.results.report import write_report
 from trainrig.results.runs import unfinished_records
 
@@ -80,13 +79,13 @@ def _close_runs(cluster: Cluster) -> None:
     """A run that rented its machines pays until they are gone. A full disk must not hide their removal."""
     for run, known in unfinished_records(cluster.project):
         claimed = known.managed and known.managed.cluster == cluster.name
-        if claimed or (known.cluster_id == cluster.id and known.status is Status.RUNNING):
+        if claimed or (known.cluster_id == cluster.id and known.status.is_active):
             with suppress(TrainrigError, OSError):
                 with run.edit() as record:
                     record_cost(record, cluster)
                     record.managed = None
                     # With a bucket, `pull` may yet learn how it ended.
-                    if record.status is Status.RUNNING and not record.storage:
+                    if record.status.is_active and not record.storage:
                         state.abandon(record)
                 write_report(run)
                 run.remove_if_unused()

@@ -142,7 +142,7 @@ def _interrupted_spec(context: Context, inventory: Inventory, run: RunFolder, op
     with _only_controller(run):
         context.note(f"Taking up run {run.id}")
     if not (record := run.read()).attempts:
-        return new_spec(context, inventory, options.command, options.label)
+        return new_spec(context, inventory, options)
     if record.status in (Status.SUCCEEDED, Status.FAILED, Status.STOPPED) and record.started_under_claim:
         context.warn("It has already ended, so this only finishes up. Repeat the command for a new run.")
     return resumed_spec(context, inventory, run, replace(options, new_code=False))

@@ -21,13 +21,12 @@ from trainrig.cluster.summary import billing_clause
 from trainrig.context import Context
 from trainrig.errors import Unfetched
 from trainrig.events import RunFetched
-from trainrig.formats import printable, short_path
+from trainrig.formats import counted, printable, short_path
 from trainrig.jobs.copying import size_limit
 from trainrig.jobs.finalise import attach
 from trainrig.jobs.follow import FETCH_NOW, STOP_GRACE_SECONDS, FollowOptions
 from trainrig.jobs.select import adopt_runs
 from trainrig.results.outcome import RunOutcome
-from trainrig.results.record import Status
 from trainrig.results.runs import RunFolder, run_folder, unfinished_records
 
 
@@ -74,7 +73,7 @@ def _fetch_runs(context: Context, cluster: Cluster) -> None:
             silent = _gather_facts(group)
             if silent and not all(run.try_read() for run in unfetched):
                 raise TrainrigError("\n".join(silent))
-            running = _confirm_stop(group, cluster)
+            running = _stop_jobs(group, cluster, STOP_GRACE_SECONDS)
             adopt_runs(group)
         for run, record in unfinished_records(cluster.project):
             if record.cluster_id == cluster.id and not record.fetched:
@@ -92,10 +91,7 @@ def discard_all(context: Context, cluster: Cluster) -> None:
         return
     with ConnectionGroup(context, cluster_hosts(context, cluster)) as group:
         _gather_facts(group)
-        running = _confirm_stop(group, cluster)
-        for session, job in group.jobs():
-            if job.run in running:
-                session.call(jobs.stop, job.run, job.attempt, "user", grace=0)
+        _stop_jobs(group, cluster, grace=0)
 
 
 def _unfetched_runs(context: Context, cluster: Cluster) -> list[RunFolder]:
@@ -118,10 +114,19 @@ def _gather_facts(group: ConnectionGroup) -> list[str]:
     return [str(r) for r in results if isinstance(r, Exception) and not isinstance(r, MachineLost)]
 
 
-def _confirm_stop(group: ConnectionGroup, cluster: Cluster) -> set[str]:
-    running = {job.run for _, job in group.jobs() if job.running and job.project == group.target.folder}
-    for run_id in running:
-        group.context.confirm(f"Run {run_id} is still going on {cluster.name}. Stop it?")
+def _stop_jobs(group: ConnectionGroup, cluster: Cluster, grace: float) -> set[str]:
+    """Asks once for all of them. Returns their runs."""
+    ours = [(s, job) for s, job in group.jobs() if job.running and job.project == group.target.folder]
+    running = {job.run for _, job in ours}
+    waiting = running - {job.run for _, job in ours if not job.task.waiting}
+    if len(running) > 1:
+        counts = f"{counted(len(running) - len(waiting), 'run')} going and {len(waiting)} waiting"
+        group.context.confirm(f"{cluster.name} has {counts}. Stop them?")
+    elif running:
+        doing = "waiting" if waiting else "going"
+        group.context.confirm(f"Run {min(running)} is still {doing} on {cluster.name}. Stop it?")
+    for session in {session for session, _ in ours}:
+        session.call(jobs.stop_all, {job.run: job.attempt for s, job in ours if s is session}, "user", grace)
     return running
 
 
@@ -136,8 +141,10 @@ def _require_fetched(context: Context, cluster: Cluster, run: RunFolder, outcome
             remove_machines_except(cluster, machine, context.note)
             raise _unfetched(cluster, [first.problem], kept=first.host)
         raise _unfetched(cluster, [first.problem])
-    if outcome.status is Status.RUNNING:
+    if outcome.status.is_active:
         raise _unfetched(cluster, [f"Run {run.id} is still going."])
+    if not run.read().has_begun:
+        return
     if outcome.fetched:
         context.emit(RunFetched(run))
     elif first.machine:

@@ -30,8 +30,17 @@ _KILLED = (137, 143, 255)
 
 def attach(context: Context, run: RunFolder, options: FollowOptions) -> RunOutcome:
     """Follows a run from wherever it is, and finalises it if it has ended."""
-    with ConnectionGroup(context, run_hosts(context, run.read())) as group:
-        return wait_and_finalise(group, run, options)
+    while True:
+        with run.locked("start"):
+            record = run.read()
+        with ConnectionGroup(context, run_hosts(context, record)) as group:
+            outcome = wait_and_finalise(group, run, options)
+        if not (record.grid and outcome.hosts[0].waiting):
+            return outcome
+        with run.locked("start"):
+            # A trial that is still waiting may be handed to another host.
+            if run.read().attempts[-1].number == record.attempts[-1].number:
+                return outcome
 
 
 def detach(context: Context, run: RunFolder) -> RunOutcome:
@@ -60,7 +69,7 @@ def wait_and_finalise(group: ConnectionGroup, run: RunFolder, options: FollowOpt
     if cluster and group.target.rented:
         _mark_reclaimed(cluster, record, hosts)
     outcome = combine_outcomes(hosts, deadline_passed=bool(cluster and cluster.seconds_left() == 0))
-    if outcome.status is Status.RUNNING:
+    if outcome.status.is_active:
         return outcome
     with run.edit() as record:
         # Another terminal may have finalised this attempt, and even started the next.
@@ -90,7 +99,14 @@ def _outcome_from_bucket(context: Context, run: RunFolder, host: HostOutcome) ->
         return host
     ended_at, code, reason = min(time.time(), stored.job_ended), stored.exit_code, stored.reason
     return replace(
-        host, state="ended", exit_code=code, reason=reason, ended_at=ended_at, fetched=True, problem=""
+        host,
+        state="ended",
+        waiting=False,
+        exit_code=code,
+        reason=reason,
+        ended_at=ended_at,
+        fetched=True,
+        problem="",
     )
 
 

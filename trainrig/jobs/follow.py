@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 
 from inventories.errors import TrainrigError
 from inventories.retry import Backoff, retry
+from provision.cluster import Cluster
 from remote.agent import extra_files, jobs, outputs
 from remote.agent.protocol import TaskState
 from remote.errors import HostKeyRefused, LoginRefused, Unreachable
@@ -21,9 +22,10 @@ from remote.sync.snapshots import TooLarge, Unreadable
 from remote.tasks import LogReader
 from trainrig.cluster.connect import ConnectionGroup, MachineLost
 from trainrig.context import Context
-from trainrig.events import Output, ReclaimNoticed
+from trainrig.events import JobStarted, Output, ReclaimNoticed
 from trainrig.formats import printable
 from trainrig.jobs.copying import BackgroundCopier, OutputCopier, size_limit
+from trainrig.results import state
 from trainrig.results.outcome import HostOutcome
 from trainrig.results.runs import RunFolder
 
@@ -48,6 +50,8 @@ class FollowOptions:
     """Also stream what was saved before."""
     stop_within: float | None = None
     """Ask the job to stop, and kill it after this many seconds."""
+    copy: bool = True
+    """Without `wait`: also fetch the output of a job that is still running."""
 
 
 FETCH_NOW = FollowOptions(wait=False, stream=False)
@@ -64,6 +68,27 @@ def follow(group: ConnectionGroup, run: RunFolder, options: FollowOptions) -> li
     finally:
         shared.finished.set()
     return [found.get(name) or HostOutcome(name, machine="gone") for name in shared.attempt.hosts]
+
+
+def note_begun(group: ConnectionGroup, run: RunFolder, number: int, host: str, task: TaskState) -> None:
+    """Records that a queued attempt has begun, if it has, and on which of this host's cards."""
+    if task.waiting or task.state == "absent":
+        return
+    with run.edit() as record:
+        if (attempt := record.attempts[-1]).number != number:
+            return
+        if task.cards is not None:
+            attempt.devices[host] = task.cards
+        if not attempt.waiting:
+            return
+        state.begin(record, time.time() - task.started_ago)
+    group.context.emit(JobStarted(run.id, number, tuple(attempt.hosts), tuple(record.command), task.cards))
+
+
+def is_worth_waiting(cluster: Cluster | None, silent_since: float) -> bool:
+    """A rented machine answers or ends by its deadline. Another may never do either."""
+    silence = time.monotonic() - silent_since
+    return silence < _GIVE_UP_AFTER_STALLS * stall_seconds() or bool(cluster and cluster.seconds_left())
 
 
 def replay_log(context: Context, run: RunFolder, host: str, hosts: tuple[str, ...], end: int) -> None:
@@ -110,14 +135,14 @@ class _HostFollower:
             self._context, self._run, attempt.task(self._run.id), shared.group.target.cluster
         )
         self._copier = BackgroundCopier(copier, session)
-        self._outcome = HostOutcome(self._name)
+        self._outcome = HostOutcome(self._name, waiting=attempt.waiting)
         self._silent_since: float | None = None
         self._write_error = ""
 
     def run(self) -> HostOutcome:
         outcome = self._outcome
-        if self._is_first and self._shared.options.wait:
-            self._copier.start(self._shared.finished)
+        if not outcome.waiting:
+            self._start_copying()
         try:
             try:
                 self._retry_outages(self._read_log)
@@ -136,6 +161,10 @@ class _HostFollower:
             )
         return outcome
 
+    def _start_copying(self) -> None:
+        if self._is_first and self._shared.options.wait:
+            self._copier.start(self._shared.finished)
+
     def _retry_outages(self, work: Callable[[], None]) -> None:
         group = self._shared.group
 
@@ -151,15 +180,13 @@ class _HostFollower:
         retry(attempt, Unreachable, Backoff(pause, pause), should_retry=self._is_worth_waiting)
 
     def _is_worth_waiting(self, error: BaseException) -> bool:
-        """A rented machine answers or ends by its deadline. Another may never do either."""
         options, cluster = self._shared.options, self._shared.group.target.cluster
         if not options.wait or options.stop_within is not None:
             return False
         if self._silent_since is None:
             self._silent_since = time.monotonic()
             self._context.warn(f"{error}\nThe job does not depend on it. Trying again; Ctrl-C detaches.")
-        silence = time.monotonic() - self._silent_since
-        return silence < _GIVE_UP_AFTER_STALLS * stall_seconds() or bool(cluster and cluster.seconds_left())
+        return is_worth_waiting(cluster, self._silent_since)
 
     def _read_log(self) -> None:
         shared, asked_to_stop = self._shared, False
@@ -167,30 +194,37 @@ class _HostFollower:
             if shared.stop and not asked_to_stop:
                 self._session.call(jobs.stop, self._run.id, shared.attempt.number, *shared.stop)
                 asked_to_stop = True
-            state = self._reader.poll(1.0 if shared.options.wait else 0)
-            self._update(state)
-            if state.state != "running" or not shared.options.wait:
+            task = self._reader.poll(1.0 if shared.options.wait else 0)
+            self._update(task)
+            if task.state != "running" or not shared.options.wait:
                 return
 
-    def _update(self, state: TaskState) -> None:
+    def _update(self, task: TaskState) -> None:
         outcome, shared, self._silent_since = self._outcome, self._shared, None
-        if state.reason != outcome.reason and state.reason in ("notice", "deadline"):
-            cause = (
-                "the cloud is reclaiming a machine" if state.reason == "notice" else "the deadline is near"
-            )
+        if outcome.waiting:
+            note_begun(shared.group, self._run, shared.attempt.number, self._name, task)
+            if not task.waiting and task.state == "running":
+                self._start_copying()
+        outcome.waiting = outcome.waiting if task.state == "absent" else task.waiting
+        if task.reason != outcome.reason and task.reason in ("notice", "deadline") and shared.options.copy:
+            cause = "the cloud is reclaiming a machine" if task.reason == "notice" else "the deadline is near"
             self._context.note(f"[{self._name}] trainrig: {cause}, so the job was asked to checkpoint")
-            if state.reason == "notice":
+            if task.reason == "notice":
                 self._context.emit(ReclaimNoticed(self._name))
             self._copier.urgent = True
-        outcome.state, outcome.reason, outcome.exit_code = state.state, state.reason, state.exit_code
-        outcome.ended_at, outcome.has_extra = time.time() - state.ended_ago, state.has_extra
-        if state.state != "running" and (state.exit_code != 0 or (self._is_first and shared.under_mpi)):
+        outcome.state, outcome.reason, outcome.exit_code = task.state, task.reason, task.exit_code
+        outcome.ended_at, outcome.has_extra = time.time() - task.ended_ago, task.has_extra
+        if task.state != "running" and (task.exit_code != 0 or (self._is_first and shared.under_mpi)):
             shared.stop_the_others()
-        if state.reason == "lost":
+        if task.reason == "lost":
             self._session.call(jobs.stop, self._run.id, shared.attempt.number, "peer", grace=0)
 
     def _fetch(self) -> None:
         run, session, outcome = self._run, self._session, self._outcome
+        if outcome.state == "ended" and outcome.waiting:
+            self._mark_fetched()
+        if outcome.waiting or (outcome.state == "running" and not self._shared.options.copy):
+            return
         with self._context.progress("Fetching the results") as progress:
             task, extra, limit = self._shared.attempt.task(run.id), f"runs/{run.id}/extra", size_limit()
             if outcome.state == "running" and self._is_first:
@@ -210,9 +244,12 @@ class _HostFollower:
             raise Unreadable(self._name, unreadable)
         if self._write_error:
             raise TrainrigError(f"Cannot write {run.log(self._name)}: {self._write_error}.")
-        run.read()  # If the run's folder was deleted meanwhile, the host still holds the only whole copy.
-        outcome.fetched = True
-        session.call(outputs.mark_saved, run.id, self._shared.attempt.number)
+        self._mark_fetched()
+
+    def _mark_fetched(self) -> None:
+        self._run.read()  # If its folder was deleted meanwhile, the host still holds the only whole copy.
+        self._outcome.fetched = True
+        self._session.call(outputs.mark_saved, self._run.id, self._shared.attempt.number)
 
     def _save_log(self, data: bytes) -> None:
         """Each byte has its place in the file, so two terminals can follow one run."""

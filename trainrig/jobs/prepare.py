@@ -6,14 +6,17 @@ import copy
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future, wait
+from dataclasses import replace
 from itertools import takewhile
 
+from remote.agent import cards
 from remote.parallel import on_each
 from remote.session import Session
 from trainrig.cluster.connect import ConnectionGroup
 from trainrig.cluster.setup import Stacks, choose_stacks, install, run_host_steps, stale_stacks
 from trainrig.cluster.workspace import Workspace, send_workspace
 from trainrig.jobs.buckets import prepare_buckets
+from trainrig.jobs.devices import card_request
 from trainrig.jobs.restore import restore_output
 from trainrig.jobs.spec import JobSpec
 from trainrig.results.runs import RunFolder
@@ -22,14 +25,17 @@ _NEED_THE_PROJECT = ("requirements", "setup", "tpu-worker", "verify")
 _QUICK_UPLOAD_SECONDS = 1.0
 
 
-def prepare_hosts(group: ConnectionGroup, spec: JobSpec, run: RunFolder, setup: bool) -> Stacks:
+def prepare_hosts(
+    group: ConnectionGroup, spec: JobSpec, run: RunFolder, setup: bool, restores: bool = True
+) -> Stacks:
     """Rented machines are set up while the project and the checkpoint are on their way."""
     workspace, record = spec.workspace, run.read()
+    restores = restores and record.has_begun
     stacks = choose_stacks(group, workspace) if setup else {}
     stale = stale_stacks(group, stacks)
     overlaps = bool(stale) and group.target.rented and all(host.machine_id for host in group.target.hosts)
     # Reading a bucket takes a client that set-up installs.
-    restores_early = overlaps and bool(record.attempts) and not record.storage
+    restores_early = overlaps and restores and not record.storage
 
     def send(through: ConnectionGroup) -> None:
         with run.timed("push"):
@@ -46,13 +52,28 @@ def prepare_hosts(group: ConnectionGroup, spec: JobSpec, run: RunFolder, setup: 
         with run.timed("setup"):
             if uploads:
                 _set_up_meanwhile(group, stale, workspace, uploads)
-            install(group, stale, workspace)
+            _install(group, stale, spec)
     prepare_buckets(group, workspace, run)
     for upload in uploads:
         upload.result()
-    if record.attempts and not restores_early:
+    if restores and not restores_early:
         restore(group)
     return stacks | stale
+
+
+def _install(group: ConnectionGroup, stacks: Stacks, spec: JobSpec) -> None:
+    """Where others have some of the cards, the job verifies the stack on its own cards, when it gets them."""
+    checks: dict[Session, str] = {}
+    for session, stack in stacks.items() if spec.may_wait else ():
+        among = card_request(group, session, None, spec.inventory.job.env, False).among
+        if (
+            among
+            and stack.steps
+            and stack.steps[-1].name == "verify"
+            and session.call(cards.any_in_use, among)
+        ):
+            checks[session], stacks[session] = stack.steps[-1].script, replace(stack, steps=stack.steps[:-1])
+    install(group, stacks, spec.workspace, checks)
 
 
 def _set_up_meanwhile(

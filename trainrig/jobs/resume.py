@@ -7,9 +7,9 @@ from inventories.schema import Inventory
 from trainrig.context import Context
 from trainrig.jobs.finalise import attach
 from trainrig.jobs.follow import FETCH_NOW
+from trainrig.jobs.grid import find_grid, unfinished
 from trainrig.jobs.select import find_run_anywhere
 from trainrig.jobs.spec import JobOptions, JobSpec, new_spec, resumed_spec
-from trainrig.results.record import Status
 from trainrig.results.runs import RunFolder
 
 
@@ -18,15 +18,37 @@ def choose_job(
 ) -> tuple[JobSpec, RunFolder | None]:
     """With `resume`, also the run, with all of its earlier results fetched."""
     if not options.resume:
-        return new_spec(context, inventory, options.command, options.label), None
+        return new_spec(context, inventory, options), None
     run = find_run_anywhere(context, options.resume, inventory)
     spec = resumed_spec(context, inventory, run, options)
     if (record := run.read()).attempts and not record.fetched:
         outcome = attach(context, run, FETCH_NOW)
-        if outcome.status is Status.RUNNING and not outcome.problems:
+        if outcome.status.is_active and not outcome.problems:
             raise TrainrigError(
                 f"Run {run.id} is still going.", f"Follow it with `trainrig logs --follow --run {run.id}`."
             )
         for problem in outcome.problems:
             context.warn(f"{problem}\nThe run goes on from what had been fetched before.")
     return spec, run
+
+
+def trials_to_resume(context: Context, grid: str) -> list[RunFolder]:
+    """Those that have not finished and are not under way, with all of their earlier results fetched."""
+    if not (runs := find_grid(context.project, grid)):
+        raise TrainrigError(f"There is no grid '{grid}'.", "`trainrig runs` lists what there is.")
+    going = set()
+    for run in unfinished(runs):
+        if (record := run.read()).attempts and not record.fetched:
+            outcome = attach(context, run, FETCH_NOW)
+            going |= {run} if outcome.status.is_active else set()
+            for problem in outcome.problems:
+                context.warn(problem)
+    if left := [run for run in unfinished(runs) if run not in going]:
+        return left
+    if going:
+        raise TrainrigError(
+            f"Grid {grid} is still going.", f"Follow it with `trainrig logs --follow --run {grid}`."
+        )
+    raise TrainrigError(
+        f"Every trial of grid {grid} has finished.", "To repeat one, resume it by its own id."
+    )

@@ -86,5 +86,8 @@ def adopt_runs(group: ConnectionGroup) -> None:
         names, machines = [s.host.name for s, _ in ranked], [s.host.machine_id for s, _ in ranked]
         record = RunRecord(run_id, last.command, ssh=stored_ssh_flags(target.ssh))
         record.runs_on(target.cluster)
-        state.start(record, Attempt(last.attempt, names, machines, last.started, dict.fromkeys(names, 0)))
+        offsets = dict.fromkeys(names, 0)
+        state.start(
+            record, Attempt(last.attempt, names, machines, last.started, offsets, waiting=last.task.waiting)
+        )
         create_run(target.project, record).make_latest()

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import re
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
-from inventories.errors import TrainrigError
+from inventories.errors import TrainrigError, did_you_mean
 from inventories.schema import Inventory
 from remote.agent.protocol import Terminal
 from trainrig.cluster.workspace import Workspace, read_workspace
@@ -15,6 +16,9 @@ from trainrig.results.code import load_code, save_code
 from trainrig.results.git import git_state
 from trainrig.results.record import RunRecord
 from trainrig.results.runs import RunFolder, create_run, linked_as_latest, new_run_id
+
+PARAMETER_NAME = r"[^\W\d][\w.-]*"
+_PLACEHOLDER = re.compile(rf"(?<!\$)\{{({PARAMETER_NAME})\}}")
 
 
 @dataclass(frozen=True)
@@ -28,10 +32,20 @@ class JobOptions:
     interactive: bool = False
     profile: bool = False
     label: str | None = None
+    devices: str | None = None
+    queue: bool = False
+    params: Mapping[str, str] = field(default_factory=dict)
+    """Values for the command's `{name}`s."""
+    grid: tuple[dict[str, str], ...] = ()
+    """The `params` of each trial."""
 
     def __post_init__(self) -> None:
         if self.new_code and not self.resume:
             raise TrainrigError("--new-code applies to --resume only.")
+        if self.resume and (self.grid or self.params):
+            raise TrainrigError("A resumed run keeps its own values.", "Leave --grid out.")
+        if self.interactive and self.queue:
+            raise TrainrigError("--interactive and --queue exclude each other.", "Keep one of them.")
         if self.interactive and not self.wait:
             raise TrainrigError("--interactive and --detach exclude each other.", "Keep one of them.")
 
@@ -46,6 +60,15 @@ class JobSpec:
     """Trace a Keras script's first `fit`."""
     label: str | None = None
     """Unset, a resumed run keeps its own."""
+    devices: str | None = None
+    queue: bool = False
+    params: Mapping[str, str] = field(default_factory=dict)
+    is_trial: bool = False
+
+    @property
+    def may_wait(self) -> bool:
+        """Its hosts decide when it begins, and on which cards."""
+        return self.queue or self.is_trial or self.devices not in (None, "all")
 
     @property
     def inventory(self) -> Inventory:
@@ -59,12 +82,30 @@ def is_trainer(command: Sequence[str], workspace: Workspace) -> bool:
     return tuple(command[:1]) == ("trainrig-trainer",)
 
 
-def new_spec(
-    context: Context, inventory: Inventory, command: Sequence[str], label: str | None = None
-) -> JobSpec:
-    if not (command := command or inventory.job.command):
+def new_spec(context: Context, inventory: Inventory, options: JobOptions) -> JobSpec:
+    if not (command := options.command or inventory.job.command):
         raise TrainrigError("There is nothing to run.", "Set `job.command`, or give a command after `--`.")
-    return JobSpec(read_workspace(context, inventory), tuple(command), label=label)
+    params = options.grid[0] if options.grid else options.params
+    command = fill(command, params)
+    return _spec(read_workspace(context, inventory), command, options, params=params)
+
+
+def fill(command: Sequence[str], params: Mapping[str, str]) -> tuple[str, ...]:
+    """Other braces stay as they are, and a value is never read as a placeholder itself."""
+    found = [name for word in command for name in _PLACEHOLDER.findall(word)] if params else []
+    if unused := [name for name in params if name not in found]:
+        raise TrainrigError(
+            f"The command has no {{{unused[0]}}}, so the values of '{unused[0]}' would change nothing.",
+            did_you_mean(unused[0], found) or f"Put {{{unused[0]}}} where the value belongs.",
+        )
+    return tuple(_PLACEHOLDER.sub(lambda match: params.get(match[1], match[0]), word) for word in command)
+
+
+def _spec(
+    workspace: Workspace, command: tuple[str, ...], options: JobOptions, params: Mapping[str, str]
+) -> JobSpec:
+    label, devices, queue = options.label, options.devices, options.queue
+    return JobSpec(workspace, command, label=label, devices=devices, queue=queue, params=params)
 
 
 def resumed_spec(context: Context, inventory: Inventory, run: RunFolder, options: JobOptions) -> JobSpec:
@@ -87,7 +128,8 @@ def resumed_spec(context: Context, inventory: Inventory, run: RunFolder, options
             + (f" The run began at commit {record.git}." if record.git else "")
         )
     command = options.command or tuple(record.command)
-    return JobSpec(read_workspace(context, inventory, code), command, label=options.label)
+    options = replace(options, devices=options.devices or record.devices)
+    return _spec(read_workspace(context, inventory, code), command, options, record.params)
 
 
 def save_spec(
@@ -104,5 +146,6 @@ def save_spec(
         spec = replace(spec, workspace=replace(spec.workspace, code=code))
     with run.edit() as record:
         record.command, record.inventory = list(spec.command), spec.inventory.model_dump(mode="json")
+        record.params, record.devices = dict(spec.params), spec.devices
         record.label, record.git = spec.label or record.label, git.result() if git else record.git
     return run, spec

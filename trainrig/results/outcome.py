@@ -25,6 +25,8 @@ class HostOutcome:
     ended_at: float = field(default_factory=time.time)
     machine: Literal["reclaimed", "gone"] | None = None
     """Unset while the machine exists."""
+    waiting: bool = False
+    """The job has not begun there."""
     has_extra: bool = False
     fetched: bool = False
     problem: str = ""
@@ -54,6 +56,10 @@ class RunOutcome:
         return [host.problem for host in self.hosts if host.problem and not host.unreachable]
 
     @property
+    def has_begun(self) -> bool:
+        return any(host.state == "ended" and not host.waiting for host in self.hosts)
+
+    @property
     def noticed(self) -> bool:
         return any(host.reason == "notice" for host in self.hosts)
 
@@ -75,7 +81,7 @@ def combine_outcomes(hosts: Sequence[HostOutcome], deadline_passed: bool) -> Run
     # A host that merely cannot be reached does not hold up a run whose results are fetched.
     undecided = [host for host in hosts if host.state in ("unknown", "running") and not host.machine]
     if any(not (host.unreachable and first.fetched) for host in undecided):
-        return outcome(Status.RUNNING, None)
+        return outcome(Status.QUEUED if first.waiting else Status.RUNNING, None)
     if (first.exit_code, first.reason, failure) == (0, None, None) and (first.fetched or not first.machine):
         return outcome(Status.SUCCEEDED)
     if "user" in reasons:

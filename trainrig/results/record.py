@@ -32,6 +32,11 @@ class Status(str, Enum):
 
     __str__ = str.__str__
 
+    @property
+    def is_active(self) -> bool:
+        """A host has the job."""
+        return self in (Status.QUEUED, Status.RUNNING)
+
 
 @dataclass
 class Attempt:
@@ -47,6 +52,10 @@ class Attempt:
     exit_code: int | None = None
     devices: dict[str, list[int]] = field(default_factory=dict)
     """Each host's card numbers. Empty when the job took whole hosts."""
+    waiting: bool = False
+    """It has not begun, and `started_at` is when it was queued. If it has ended, it never did."""
+    share: float | None = None
+    """Its part of the cluster, which it pays for while it runs. Unset when it has all of it."""
 
     def task(self, run_id: str) -> str:
         """Its folder on a host."""
@@ -112,6 +121,8 @@ class RunRecord:
     """A grid's values for this trial, as typed."""
     grid: str | None = None
     """The id that a grid's trials share."""
+    devices: str | None = None
+    """As `--devices` takes it."""
     git: GitState | None = None
     overrides: dict[str, Any] = field(default_factory=dict)
     """What `--set` and its short forms changed in the inventory, for a resume on new machines."""
@@ -132,6 +143,10 @@ class RunRecord:
     @property
     def started_under_claim(self) -> bool:
         return self.managed is not None and len(self.attempts) > self.managed.first_attempt
+
+    @property
+    def has_begun(self) -> bool:
+        return not all(attempt.waiting for attempt in self.attempts)
 
     def runs_on(self, cluster: Cluster | None) -> None:
         self.provider = cluster.inventory.provider if cluster else "ssh"

@@ -19,7 +19,7 @@ from inventories.files import file_lock, write_atomically
 from remote.sync.mirror import Mirror
 from remote.sync.snapshots import SnapshotCopy
 from trainrig.errors import NoSuchRun
-from trainrig.results.record import FORMAT, RunRecord, Status, add_to_timeline
+from trainrig.results.record import FORMAT, RunRecord, add_to_timeline
 from trainrig.results.state import ENDED
 
 _INDEX_FORMAT = 1
@@ -78,7 +78,8 @@ class RunFolder:
             return None
 
     def is_running(self) -> bool:
-        return (record := self.try_read()) is not None and record.status is Status.RUNNING
+        """Or waiting to."""
+        return (record := self.try_read()) is not None and record.status.is_active
 
     def locked(self, purpose: str, wait: bool = True) -> AbstractContextManager[bool]:
         """Yields whether the lock was obtained."""

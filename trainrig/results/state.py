@@ -11,18 +11,21 @@ from inventories.errors import TrainrigError
 from trainrig.results.outcome import RunOutcome
 from trainrig.results.record import Attempt, RunRecord, Status, add_to_timeline
 
-ENDED = frozenset(Status) - {Status.PREPARING, Status.QUEUED, Status.RUNNING}
+ACTIVE = frozenset({Status.QUEUED, Status.RUNNING})
+ENDED = frozenset(Status) - ACTIVE - {Status.PREPARING}
 
 
 class Trigger(Enum):
     START = auto()
     """A first attempt, a resume or a recovery."""
+    BEGIN = auto()
+    """Its turn in the queue has come."""
     END = auto()
     """The hosts, the bucket or the cloud told how the attempt ended."""
     CORRECT = auto()
     """The results have been fetched after all, and with them the true end."""
     ABORT = auto()
-    """The job could not be started on every host."""
+    """The job could not be started on every host, or was taken out of their queues."""
     REVIVE = auto()
     """A host that missed the abort is running the job."""
     ABANDON = auto()
@@ -31,12 +34,13 @@ class Trigger(Enum):
 
 # trigger: (the statuses that it leaves, the statuses that it may enter)
 TRANSITIONS = {
-    Trigger.START: (ENDED | {Status.PREPARING}, {Status.RUNNING}),
-    Trigger.END: ({Status.RUNNING}, ENDED),
+    Trigger.START: (ENDED | {Status.PREPARING}, ACTIVE),
+    Trigger.BEGIN: ({Status.QUEUED}, {Status.RUNNING}),
+    Trigger.END: (ACTIVE, ENDED),
     Trigger.CORRECT: (ENDED, ENDED),
-    Trigger.ABORT: ({Status.RUNNING}, {Status.UNSTARTED}),
-    Trigger.REVIVE: ({Status.UNSTARTED}, {Status.RUNNING}),
-    Trigger.ABANDON: ({Status.RUNNING}, {Status.LOST}),
+    Trigger.ABORT: (ACTIVE, {Status.UNSTARTED}),
+    Trigger.REVIVE: ({Status.UNSTARTED}, ACTIVE),
+    Trigger.ABANDON: (ACTIVE, {Status.LOST}),
 }
 
 
@@ -45,18 +49,29 @@ class IllegalTransition(TrainrigError):
 
 
 def start(record: RunRecord, attempt: Attempt) -> None:
-    _move(record, Trigger.START, Status.RUNNING, attempt)
+    _move(record, Trigger.START, _active(attempt), attempt)
     record.hosts, record.exit_code, record.ended_at, record.fetched = attempt.hosts, None, None, False
+
+
+def begin(record: RunRecord, at: float) -> None:
+    attempt = record.attempts[-1]
+    if record.status is Status.QUEUED:
+        _move(record, Trigger.BEGIN, Status.RUNNING)
+    add_to_timeline(record, "queue", attempt.started_at, at := max(at, attempt.started_at))
+    attempt.started_at, attempt.waiting = at, False
 
 
 def end(record: RunRecord, outcome: RunOutcome) -> bool:
     """False when the record already says as much, as when two terminals follow one run."""
     attempt = record.attempts[-1]
-    if record.status is Status.RUNNING:
+    if attempt.waiting and outcome.has_begun:
+        begin(record, attempt.started_at)  # Only its bucket says that it did.
+    if record.status in ACTIVE:
         _move(record, Trigger.END, outcome.status)
         record.ended_at = ended_at = max(attempt.started_at, outcome.ended_at)
-        add_to_timeline(record, "train", attempt.started_at, ended_at, outcome.status)
-        if outcome.status is Status.RECLAIMED:
+        kind = "queue" if attempt.waiting else "train"
+        add_to_timeline(record, kind, attempt.started_at, ended_at, outcome.status)
+        if outcome.status is Status.RECLAIMED and not attempt.waiting:
             detail = "with notice" if outcome.noticed else "without notice"
             add_to_timeline(record, "reclaim", ended_at, ended_at, detail)
     elif outcome.fetched and not record.fetched:
@@ -73,11 +88,15 @@ def abort(record: RunRecord) -> None:
 
 
 def revive(record: RunRecord) -> None:
-    _move(record, Trigger.REVIVE, Status.RUNNING)
+    _move(record, Trigger.REVIVE, _active(record.attempts[-1]))
 
 
 def abandon(record: RunRecord) -> None:
     _move(record, Trigger.ABANDON, Status.LOST)
+
+
+def _active(attempt: Attempt) -> Status:
+    return Status.QUEUED if attempt.waiting else Status.RUNNING
 
 
 def _move(record: RunRecord, trigger: Trigger, status: Status, new_attempt: Attempt | None = None) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import shlex
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
@@ -10,7 +11,7 @@ from trainrig.cli.task import task
 
 if TYPE_CHECKING:
     from trainrig.api import Project
-    from trainrig.handles import Run
+    from trainrig.handles import Grid, Run
 
 
 @task(takes_command=True, profile="Trace some steps of the trainer or a Keras `fit`, and say what to try.")
@@ -29,16 +30,36 @@ def train(
     interactive: bool = False,
     profile: bool = False,
     label: str | None = None,
+    devices: str | None = None,
+    queue: bool = False,
+    grid: list[str] | None = None,
     command: Sequence[str] = (),
 ) -> int:
     """Set up if stale, push, run the job, stream its logs and fetch its results.
 
     Anything after `--` replaces the inventory's `job.command`. Exits with the job's code.
     """
-    if interactive and json:
-        from inventories.errors import TrainrigError
+    from inventories.errors import TrainrigError
 
+    if interactive and json:
         raise TrainrigError("--interactive and --json both need standard output.", "Keep one of them.")
+    if grid or (resume and project.find_grid(resume)):
+        if interactive or profile:
+            raise TrainrigError(
+                f"--{'interactive' if interactive else 'profile'} is for one run, not a grid."
+            )
+        trials = project.train_grid(
+            _values(grid),
+            command,
+            wait=not detach,
+            resume=resume,
+            new_code=new_code,
+            setup=not no_setup,
+            label=label,
+            devices=devices,
+            queue=queue,
+        )
+        return _finish_grid(trials, detached=detach)
     return _finish(
         project.train(
             command,
@@ -49,12 +70,14 @@ def train(
             interactive=interactive,
             profile=profile,
             label=label,
+            devices=devices,
+            queue=queue,
         )
     )
 
 
 @task(
-    run="Which run. Default: the latest.",
+    run="Which run or grid. Default: the latest.",
     follow="Stay until the job ends, fetch its results and exit with its code.",
     interactive="Follow a job that was started with --interactive, and give it your terminal again.",
 )
@@ -70,7 +93,16 @@ def logs(
     from trainrig.terminal import output
 
     output.end_with_reader()
-    shown = project.find_run(run).logs(follow, interactive=interactive)
+    grid = project.find_grid(run)
+    if grid and not follow:
+        for trial in (trial for trial in grid if trial.record.has_begun):
+            output.say(f"Run {trial.id}: {shlex.join(trial.record.command)}")
+            trial.logs()
+        return 0
+    found = grid[0] if grid else project.find_run(run)
+    if grid := grid or (project.find_grid(found.record.grid) if follow and run is None else None):
+        return _finish_grid(grid.wait())
+    shown = found.logs(follow, interactive=interactive)
     if follow or interactive:
         return _finish(shown)
     for problem in shown.outcome.problems:
@@ -78,21 +110,32 @@ def logs(
     return exit_codes.FAILED if shown.outcome.problems else 0
 
 
-@task(grace="How long the job has before it is killed. Default: 60s.")
+@task(
+    grace="How long the job has before it is killed. Default: 60s.",
+    run="Which run or grid, going or waiting. Needed when there are several.",
+)
 def stop(
     project: Project,
     hosts: str | None = None,
     name: str | None = None,
     grace: str | None = None,
     json: bool = False,
+    run: str | None = None,
 ) -> int:
     """Ask the job to checkpoint and end, then fetch its results."""
     from trainrig.handles import seconds
     from trainrig.terminal import output
 
     limit = None if grace is None else seconds(grace, "--grace")
-    if (running := project.running()) is None:
-        output.say("No job is running.")
+    grid = project.find_grid(run)
+    running = None if grid else project.running() if run is None else project.find_run(run)
+    if grid := grid or (project.find_grid(running.record.grid) if running and run is None else None):
+        _finish_grid(grid.stop(limit))
+        return 0
+    if running is None or not running.status.is_active:
+        output.say(
+            f"Run {running.id} is not running ({running.status})." if running else "No job is running."
+        )
         output.report_json(None)
         return 0
     _finish(running.stop(limit))
@@ -163,3 +206,19 @@ def _finish(run: Run) -> int:
 
     show_outcome(run.files, run.outcome)
     return exit_codes.of_run(run.outcome)
+
+
+def _values(flags: list[str] | None) -> dict[str, list[str]] | None:
+    from trainrig.jobs.grid import parse_grid
+
+    return parse_grid(flags) if flags else None
+
+
+def _finish_grid(grid: Grid, detached: bool = False) -> int:
+    """The exit code of the first trial that did not succeed."""
+    from trainrig.terminal import output
+    from trainrig.terminal.grids import show_grid
+
+    if not detached or output.wants_json():
+        show_grid(grid.files)
+    return next(filter(None, (exit_codes.of_run(trial.outcome) for trial in grid)), 0)

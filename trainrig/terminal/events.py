@@ -7,7 +7,7 @@ from contextlib import ExitStack
 
 from trainrig import events
 from trainrig.formats import counted, short_path, size
-from trainrig.terminal import clusters, output, runs
+from trainrig.terminal import clusters, grids, output, runs
 from trainrig.terminal.logs import LogPrinter
 from trainrig.terminal.progress import ProgressBar, activity
 
@@ -46,8 +46,17 @@ class EventPrinter:
                 output.say(
                     f"Sent {counted(files, 'file')} ({size(amount)}) to {counted(count, 'host')}{removed}"
                 )
-            case events.JobStarted(run_id, _, hosts, command):
-                output.say(f"Run {run_id} on {counted(len(hosts), 'host')}: {shlex.join(command)}")
+            case events.JobStarted(run_id, _, hosts, command, devices):
+                where = counted(len(hosts), "host")
+                if devices and len(hosts) == 1:
+                    where = f"{hosts[0]}, card{'s' * (len(devices) > 1)} {','.join(map(str, devices))}"
+                output.say(f"Run {run_id} on {where}: {shlex.join(command)}")
+            case events.JobQueued(run_id, _, _, waits_for) if waits_for:
+                output.say(f"Run {run_id} is queued. {waits_for}.")
+            case events.TrialEnded(run, ended, total):
+                grids.show_trial_ended(run, ended, total)
+            case events.GridDetached(trials, cluster):
+                grids.show_detached(trials, cluster)
             case events.RunDetached(run, cluster):
                 runs.show_detached(run, cluster)
             case events.RunResumable(run):

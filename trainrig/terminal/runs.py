@@ -51,6 +51,12 @@ def show_outcome(run: RunFolder, outcome: RunOutcome) -> None:
     report_run(run)
 
 
+def describe_ending(record: RunRecord, outcome: RunOutcome) -> str:
+    code = f" with exit code {outcome.exit_code}" if outcome.status is Status.FAILED else ""
+    took = format_duration(record.timings.get("train", 0))
+    return f"{_ENDINGS[outcome.status]}{code} {f'after {took}' if record.has_begun else 'before it began'}"
+
+
 def _show_ending(run: RunFolder, outcome: RunOutcome) -> None:
     record, folder, status = run.read(), short_path(run.folder), outcome.status
     if (failure := outcome.first_failure) and len(record.hosts) > 1:
@@ -58,9 +64,7 @@ def _show_ending(run: RunFolder, outcome: RunOutcome) -> None:
         tail.catch_up(run.log(failure.host), run.log_size(failure.host), show=False)
         tail.flush()
         output.say("\n".join([f"{failure.host} failed first. Its log ends:", *tail.last_lines]))
-    took = format_duration(record.timings.get("train", 0))
-    code = f" with exit code {outcome.exit_code}" if status is Status.FAILED else ""
-    output.say(f"Run {run.id} {_ENDINGS[status]}{code} after {took}.")
+    output.say(f"Run {run.id} {describe_ending(record, outcome)}.")
     if isinstance(accuracy := result_of(run).get("test_accuracy"), float):
         output.say(f"Test accuracy: {accuracy:.2%}")
     _show_profile(run)
@@ -133,9 +137,16 @@ def show_pruned(result: PruneResult, dry_run: bool) -> None:
 
 def show_detached(run: RunFolder, cluster: Cluster | None) -> None:
     record = run.read()
-    output.say(f"Run {run.id} goes on without this terminal.")
+    doing = "waits its turn" if record.status is Status.QUEUED else "goes on"
+    output.say(f"Run {run.id} {doing} without this terminal.")
     output.say(f"  Reattach: {_reattach_command(run)}")
-    output.say(f"  Stop:     {output.command('stop')}")
+    output.say(f"  Stop:     {output.command(f'stop --run {run.id}')}")
+    show_deadline(record, cluster)
+    report_run(run)
+
+
+def show_deadline(record: RunRecord, cluster: Cluster | None) -> None:
+    """What becomes of a run that no terminal follows."""
     if record.managed:
         output.say(
             "  Repeat this `run` command to take it up again. Only then are reclaimed machines replaced,\n"
@@ -150,7 +161,6 @@ def show_detached(run: RunFolder, cluster: Cluster | None) -> None:
                 f"{when}. Results that are still on its machines then are destroyed with them.\n"
                 "`extend` moves the deadline, and `job.storage` keeps results in a bucket."
             )
-    report_run(run)
 
 
 def report_run(run: RunFolder) -> None:
@@ -158,14 +168,14 @@ def report_run(run: RunFolder) -> None:
         output.report_json({**asdict(run.read()), "folder": str(run.folder)})
 
 
-def resume_command(record: RunRecord, on_new_machines: bool) -> str:
+def resume_command(record: RunRecord, on_new_machines: bool, name: str | None = None) -> str:
     if REGISTRY[record.provider].hosts == "existing" or not on_new_machines:
-        return output.command(f"train --resume {record.id}")
+        return output.command(f"train --resume {name or record.id}")
     file = Path(record.inventory_file or record.provider)
     by_name = not record.inventory_file or file.parent.name == "inventories"
     where = ["--provider", file.stem] if by_name else ["--inventory", short_path(file)]
     flags = [*where, *_override_flags(record), *["--rehearse"] * record.rehearsal]
-    return output.command(shlex.join(["run", *flags, "--resume", record.id]))
+    return output.command(shlex.join(["run", *flags, "--resume", name or record.id]))
 
 
 def _override_flags(record: RunRecord) -> list[str]:

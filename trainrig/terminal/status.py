@@ -11,6 +11,7 @@ from trainrig.results.costs import describe_cost
 from trainrig.terminal.tables import table
 
 Json = dict[str, Any]
+_LISTED = 30
 
 
 def describe_status(report: Json) -> str:
@@ -20,7 +21,13 @@ def describe_status(report: Json) -> str:
     where += " (rehearsal)" if report.get("rehearsal") else ""
     title = f"{report['name'] or 'Your hosts'}: {report['phase']}, {where}"
     rows = [(host["name"], _host(host)) for host in report["hosts"]]
-    if job := report["job"]:
+    job, jobs = report["job"], report["jobs"]
+    if len(jobs) > 1 or any(each["state"] == "queued" or each["devices"] for each in jobs):
+        rows += [
+            ("Job" if each["state"] == "running" else "Queued", _shared(each)) for each in jobs[:_LISTED]
+        ]
+        rows += [("Queued", f"{len(jobs) - _LISTED:,} more")] if len(jobs) > _LISTED else []
+    elif job:
         rows += [("Job", f"{job['run']}, {_job_state(job)}: {shlex.join(job['command'])}")]
         rows += [("Progress", progress)] if (progress := _progress(job["progress"])) else []
         rows += [("Checkpoint", _checkpoint(report["checkpoint"]))] if job["state"] == "running" else []
@@ -53,6 +60,18 @@ def _host(host: Json) -> str:
     ]
     job = f", job {_job_state(host['job'])}" if host["job"] else ""
     return f"up{job}; {'; '.join(gpus) or 'no GPU'}"
+
+
+def _shared(job: Json) -> str:
+    cards = {host: f" (card {','.join(map(str, numbers))})" for host, numbers in job["devices"].items()}
+    parts = [f"{job['run']} on {', '.join(host + cards.get(host, '') for host in job['hosts'])}"]
+    parts += [] if job["own"] else [f"from {job['submitted_from'] or 'another project'}"]
+    if job["state"] == "queued":
+        parts += [f"number {job['place']} in line"] if job["place"] else []
+        parts += [f"waiting because {job['waits_for']}"] if job["waits_for"] else []
+    elif progress := _progress(job["progress"]):
+        parts.append(progress)
+    return printable(f"{', '.join(parts)}: {shlex.join(job['command'])}")
 
 
 def _job_state(job: Json) -> str:

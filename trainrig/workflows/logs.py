@@ -9,7 +9,6 @@ from trainrig.jobs.finalise import attach, detach_on_interrupt
 from trainrig.jobs.follow import FollowOptions, replay_log
 from trainrig.jobs.interactive import rejoin
 from trainrig.results.outcome import RunOutcome
-from trainrig.results.record import Status
 from trainrig.results.runs import RunFolder
 
 
@@ -20,7 +19,7 @@ def logs(context: Context, run: RunFolder, follow: bool, interactive: bool = Fal
         for host in (hosts := only or tuple(record.hosts)):
             replay_log(context, run, host, hosts, run.log_size(host))
             context.emit(Output(host, b"", hosts))
-        if record.status is not Status.RUNNING:
+        if not record.status.is_active:
             return RunOutcome.of(record)
     with detach_on_interrupt(context, run):
         if interactive:

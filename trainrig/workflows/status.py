@@ -21,6 +21,8 @@ from trainrig.errors import NoCluster
 from trainrig.events import Failure
 from trainrig.results.runs import run_folder
 
+_ORDER = {"running": 0, "queued": 1}
+
 
 def status(context: Context, again: Callable[[list[Json]], bool] = lambda reports: False) -> list[Json]:
     """One report for each cluster. While `again` says so, it asks anew over the same connections."""
@@ -71,10 +73,24 @@ def _report(group: ConnectionGroup) -> Json:
         }
         for host, answer in zip(target.hosts, gather(ask, group.sessions), strict=True)
     ]
-    first = next((host for host in report["hosts"] if host.get("job")), None)
+    with_job = [host for host in report["hosts"] if host.get("job")]
+    first = min(with_job, key=lambda host: _ORDER.get(host["job"]["state"], len(_ORDER)), default=None)
+    report["jobs"] = _jobs(target, report["hosts"])
     report["job"] = first and first["job"]
     report["checkpoint"] = first and _safe_checkpoint(target, first["job"], first["now"])
     return report
+
+
+def _jobs(target: TargetHosts, hosts: list[Json]) -> list[Json]:
+    """One for each run that is going or waiting, in the queues' order."""
+    found: dict[str, Json] = {}
+    for host in hosts:
+        for job in host.get("jobs", ()):
+            entry = found.setdefault(job["run"], {**job, "hosts": [], "devices": {}})
+            entry["hosts"].append(host["name"])
+            entry["devices"] |= {host["name"]: job["devices"]} if job["devices"] else {}
+            entry["own"] = job["project"] in (target.folder, "projects/own")
+    return sorted(found.values(), key=lambda job: (_ORDER[job["state"]], job["place"] or 0))
 
 
 def _unreachable(error: Exception) -> Json:

@@ -8,7 +8,7 @@ from trainrig.jobs.finalise import attach
 from trainrig.jobs.follow import STOP_GRACE_SECONDS, FollowOptions
 from trainrig.jobs.select import runs_on_hosts, selected_runs
 from trainrig.results.outcome import RunOutcome
-from trainrig.results.record import RunRecord, Status
+from trainrig.results.record import RunRecord
 from trainrig.results.runs import RunFolder
 
 
@@ -18,16 +18,32 @@ def stop(context: Context, run: RunFolder, grace: float | None) -> RunOutcome:
 
 
 def running_run(context: Context) -> RunFolder | None:
-    if not (running := _running(selected_runs(context)) or _running(runs_on_hosts(context))):
-        return None
-    run, latest = running[0]
-    if others := [
-        r for _, r in running if r.cluster_id != latest.cluster_id or not set(r.hosts) & set(latest.hosts)
-    ]:
-        places = "; ".join(f"{r.id} on {r.cluster or ','.join(r.hosts)}" for r in (latest, *others))
-        raise TrainrigError(f"Several runs may be going: {places}.", "Choose one with --name or --hosts.")
-    return run
+    """The one that is going or waiting. Of a grid, its latest trial."""
+    groups = _by_grid(selected_runs(context)) or _by_grid(runs_on_hosts(context))
+    if len(groups) > 1:
+        # A run that was left alone may have ended long ago.
+        look = FollowOptions(wait=False, stream=False, copy=False)
+        going = {
+            name: runs
+            for name, runs in groups.items()
+            if any(attach(context, run, look).status.is_active for run, _ in runs)
+        }
+        if len(going) > 1:
+            places = (
+                f"{name} on {runs[0][1].cluster or ','.join(runs[0][1].hosts)}"
+                for name, runs in going.items()
+            )
+            raise TrainrigError(
+                f"Several runs may be going: {'; '.join(places)}.",
+                "Choose one with --run, --name or --hosts.",
+            )
+        groups = going
+    return next((runs[0][0] for runs in groups.values()), None)
 
 
-def _running(runs: list[tuple[RunFolder, RunRecord]]) -> list[tuple[RunFolder, RunRecord]]:
-    return [(run, record) for run, record in runs if record.status is Status.RUNNING]
+def _by_grid(runs: list[tuple[RunFolder, RunRecord]]) -> dict[str, list[tuple[RunFolder, RunRecord]]]:
+    groups: dict[str, list[tuple[RunFolder, RunRecord]]] = {}
+    for run, record in runs:
+        if record.status.is_active:
+            groups.setdefault(record.grid or run.id, []).append((run, record))
+    return groups

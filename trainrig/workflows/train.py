@@ -11,6 +11,7 @@ from trainrig.cluster.workspace import confirm_large_upload
 from trainrig.context import Context
 from trainrig.jobs.finalise import detach, detach_on_interrupt, wait_and_finalise
 from trainrig.jobs.follow import FollowOptions
+from trainrig.jobs.host_jobs import card_requests
 from trainrig.jobs.interactive import interact, own_terminal
 from trainrig.jobs.keras import with_profile
 from trainrig.jobs.resume import choose_job
@@ -33,7 +34,8 @@ def train_on(
     spec = with_profile(spec) if options.profile else spec
     with ConnectionGroup(context, target) as group:
         group.gather_all_facts()
-        refuse_if_busy(group)
+        if not any(request.count for request in card_requests(group, spec).values()) and not spec.queue:
+            refuse_if_busy(group, may_queue=True)
         confirm_large_upload(context, spec.workspace.code, group)
         run, spec = save_spec(context, spec, resumed, options.new_code)
         if options.interactive:

@@ -1,0 +1,110 @@
+"""`--grid`: one run, a trial, for each combination of values."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from inventories.errors import TrainrigError
+from inventories.schema import Inventory
+from trainrig.context import Context
+from trainrig.jobs.spec import PARAMETER_NAME, JobOptions, JobSpec, fill, new_spec, resumed_spec, save_spec
+from trainrig.results.code import save_code
+from trainrig.results.record import RunRecord, Status
+from trainrig.results.runs import RunFolder, create_run, new_run_id
+
+Values = Mapping[str, Sequence[object]]
+_MOST_TRIALS = 1000
+"""Each waits as a process on its host."""
+
+
+@dataclass(frozen=True)
+class Trial:
+    run: RunFolder
+    spec: JobSpec
+
+
+def parse_grid(flags: Iterable[str]) -> dict[str, list[str]]:
+    r"""From NAME=VALUE,VALUE. `\,` is a comma within a value, and nothing else is special."""
+    grid: dict[str, list[str]] = {}
+    for flag in flags:
+        name, _, text = flag.partition("=")
+        values = [value.replace(r"\,", ",") for value in re.split(r"(?<!\\),", text)]
+        if not all(values):
+            raise TrainrigError(f"--grid {flag} lacks a value.", "Write it like --grid lr=0.1,0.01")
+        if name in grid:
+            raise TrainrigError(f"--grid names '{name}' twice.", "Give all its values at once.")
+        grid[name] = values
+    return grid
+
+
+def combinations(grid: Values) -> tuple[dict[str, str], ...]:
+    """The last name varies fastest."""
+    for name, values in grid.items():
+        if not re.fullmatch(PARAMETER_NAME, name):
+            raise TrainrigError(f"'{name}' cannot name a grid's values.", "Use letters, digits and _ . -")
+        if isinstance(values, str) or not len(values):
+            raise TrainrigError(f"The grid needs a list of values for '{name}'.")
+    if not grid:
+        raise TrainrigError("The grid is empty.")
+    if (count := math.prod(map(len, grid.values()))) > _MOST_TRIALS:
+        raise TrainrigError(f"The grid has {count:,} trials.", f"Split it into grids of {_MOST_TRIALS:,}.")
+    return tuple(dict(zip(grid, map(str, each), strict=True)) for each in itertools.product(*grid.values()))
+
+
+def grid_spec(context: Context, inventory: Inventory, options: JobOptions) -> JobSpec:
+    """What the trials share. Its command is the first one's."""
+    return replace(new_spec(context, inventory, options), is_trial=True)
+
+
+def create_trials(context: Context, spec: JobSpec, options: JobOptions) -> list[Trial]:
+    """They share one copy of the code, through links."""
+    grid, template = new_run_id(), options.command or spec.inventory.job.command
+    width = len(str(len(options.grid)))
+    trials: list[Trial] = []
+    for number, params in enumerate(options.grid, 1):
+        run_id, spec = (
+            f"{grid}-{number:0{width}}",
+            replace(spec, command=fill(template, params), params=params),
+        )
+        if trials:
+            record = replace(trials[0].run.read(), id=run_id, command=list(spec.command), params=params)
+            save_code(run := create_run(context.project, record), spec.workspace.code, trials[0].run)
+        else:
+            run = create_run(context.project, RunRecord(run_id, list(spec.command), grid=grid))
+            run, spec = save_spec(context, spec, run, new_code=True)
+        trials.append(Trial(run, spec))
+    return trials
+
+
+def reopen_trials(
+    context: Context, inventory: Inventory, runs: Sequence[RunFolder], options: JobOptions
+) -> list[Trial]:
+    """With the grid's own code, or with `new_code` the project as it is now."""
+    if options.command:
+        raise TrainrigError("Each trial of a grid resumes with its own command.", "Leave the command out.")
+    spec, trials = replace(resumed_spec(context, inventory, runs[0], options), is_trial=True), []
+    for run in runs:
+        record = run.read()
+        own = replace(spec, command=tuple(record.command), params=record.params)
+        trials.append(
+            Trial(*save_spec(context, own, run, new_code=True)) if options.new_code else Trial(run, own)
+        )
+    return trials
+
+
+def find_grid(project: Path, name: str | None) -> list[RunFolder]:
+    """The trials of the grid with this id, in order. Empty when it is no grid's id."""
+    if not name or not re.fullmatch(r"[\w-]+", name := Path(name).name):
+        return []
+    runs = [RunFolder(path.parent) for path in sorted(project.glob(f"runs/{name}-*/run.json"))]
+    return [run for run in runs if (record := run.try_read()) and record.grid == name]
+
+
+def unfinished(runs: Iterable[RunFolder]) -> list[RunFolder]:
+    """A trial that failed by itself has finished too."""
+    return [run for run in runs if run.read().status not in (Status.SUCCEEDED, Status.FAILED)]

@@ -1,0 +1,99 @@
+"""Each host's part of one attempt of a run: its rank, its cards and its variables."""
+
+from __future__ import annotations
+
+import json
+
+from images.requirements import frameworks
+from remote.agent.protocol import CardRequest, HostJob
+from remote.launchers import Node, assign_ranks, notice_source
+from remote.session import Session
+from trainrig.cluster.connect import ConnectionGroup
+from trainrig.cluster.setup import Stacks
+from trainrig.jobs.buckets import run_storage
+from trainrig.jobs.copying import size_limit
+from trainrig.jobs.devices import card_request
+from trainrig.jobs.follow import PEER_GRACE_SECONDS
+from trainrig.jobs.keras import keras_variables
+from trainrig.jobs.spec import JobSpec
+from trainrig.results.record import RunRecord
+from trainrig.results.runs import file_name
+from trainrig.results.tuned import tuned_records
+
+
+def card_requests(group: ConnectionGroup, spec: JobSpec) -> dict[Session, CardRequest]:
+    env = spec.inventory.job.env
+    return {s: card_request(group, s, spec.devices, env, spec.is_trial) for s in group.sessions}
+
+
+def host_jobs(
+    group: ConnectionGroup, spec: JobSpec, record: RunRecord, stacks: Stacks, data_of: str
+) -> dict[Session, HostJob]:
+    """For the attempt after the record's last."""
+    target, cluster, job = group.target, group.target.cluster, spec.inventory.job
+    number, requests = record.attempts[-1].number + 1 if record.attempts else 1, card_requests(group, spec)
+    nodes = [Node(s, group.info[s], requests[s].count or _slots(group, s, stacks)) for s in group.sessions]
+    has_tensorflow = (spec.inventory.stack.tensorflow or "").lower() != "none"
+    others = () if has_tensorflow else frameworks(spec.workspace.requirements)
+    ranks = assign_ranks(job.launcher, nodes, f"runs/{record.id}/attempt-{number}", others, spec.may_wait)
+    storage = run_storage(spec.inventory, target.region, record.id)
+    starts = number - sum(attempt.waiting for attempt in record.attempts)
+    env = {"TRAINRIG_RUN": record.id, "TRAINRIG_ATTEMPT": str(starts)}
+    if storage:
+        env["TRAINRIG_STORAGE"] = storage.url
+    if tuned := tuned_records(target.project):
+        env["TRAINRIG_TUNED"] = json.dumps(tuned)
+    env |= keras_variables(spec, target.project)
+    if target.rehearsal:
+        env["TRAINRIG_SAMPLE_DATA"] = "1"
+    lifetime = cluster.deadline - cluster.launched_at if cluster and cluster.deadline else 0
+    return {
+        session: HostJob(
+            run=record.id,
+            attempt=number,
+            project=target.folder,
+            command=list(spec.command),
+            rank=rank.rank,
+            host=file_name(session.host.name),
+            env={**env, **_paid_devices(session), **_own_cards(requests[session]), **rank.env, **job.env},
+            secrets=dict(spec.workspace.secrets),
+            rented=target.rented and bool(session.host.machine_id),
+            grace=PEER_GRACE_SECONDS,
+            deadline_margin=min(600, max(10, lifetime / 10)),
+            peers=rank.peers,
+            mpi=rank.mpi,
+            storage=storage,
+            notice=notice_source(cluster.inventory.provider) if cluster else None,
+            submitted_from=str(target.project),
+            terminal=None if rank.rank else spec.terminal,
+            left_out=[*job.data, *job.scratch],
+            size_limit=size_limit(),
+            cards=requests[session],
+            queue=spec.queue or spec.is_trial,
+            ports=group.info[session].free_ports if rank.peers else None,
+            data_of=data_of if job.data else "",
+        )
+        for session, rank in zip(group.sessions, ranks, strict=True)
+    }
+
+
+def _paid_devices(session: Session) -> dict[str, str]:
+    """Also without set-up, the trainer refuses to use the CPU of a machine that was rented for its card."""
+    if (paid := session.host.accelerator) is None or session.host.user_space:
+        return {}
+    return {"TRAINRIG_ACCELERATOR": paid.kind, "TRAINRIG_ACCELERATOR_COUNT": str(paid.count)}
+
+
+def _own_cards(request: CardRequest) -> dict[str, str]:
+    return {"TRAINRIG_ACCELERATOR_COUNT": str(request.count)} if request.count else {}
+
+
+def _slots(group: ConnectionGroup, session: Session, stacks: Stacks) -> int:
+    if session.host.user_space:
+        return 1
+    if stack := stacks.get(session):
+        if stack.accelerator:
+            return stack.accelerator.count
+        if "tensorflow" in stack.versions:
+            return 1
+    return len(group.info[session].facts.gpus) or 1
