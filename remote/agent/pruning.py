@@ -53,8 +53,8 @@ def remove(run: str, attempt: int) -> bool:
     if run in list_folder(paths.RUNS):
         if (_ended_job(run) or {}).get("attempt") != attempt:
             return False
-        if (read_record(paths.CURRENT_JOB) or {}).get("run") == run:
-            remove_path(paths.CURRENT_JOB)
+        if (read_record(paths.LATEST_JOB) or {}).get("run") == run:
+            remove_path(paths.LATEST_JOB)
         # In one step, since a `pull` would take half a folder for the job's own deletions.
         os.makedirs(trash, exist_ok=True)
         os.rename(root, f"{trash}/{os.urandom(8).hex()}")
