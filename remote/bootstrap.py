@@ -1,40 +1,32 @@
-"""The first thing that a host's Python reads: it unpacks the agent once for each version, then serves."""
+"""Sent to a host that lacks this version of the agent. It unpacks what follows it, then runs `entry.py`."""
 
-import gc
 import marshal
 import os
 import sys
+import zlib
 
 
-def unpack_and_serve(version: str, size: int) -> None:
+def unpack(folder: str) -> None:
     if sys.hexversion < 0x03080000:
         sys.exit("trainrig needs Python 3.8 or later as python3, and found " + sys.version.split()[0])
-    gc.set_threshold(50_000)  # Collections during the imports would find nothing, and delay every command.
-    bundle = sys.stdin.buffer.read(size)
-    root = os.path.expanduser("~/.trainrig")
-    folder = root + "/agent/" + version
-    if not os.path.isdir(folder):
-        import zlib
+    bundle = sys.stdin.buffer.read(int(sys.stdin.buffer.readline()))
+    os.makedirs(os.path.expanduser("~/.trainrig"), mode=0o700, exist_ok=True)
+    partial = folder + "." + os.urandom(4).hex()
+    for name, content in marshal.loads(zlib.decompress(bundle)):
+        os.makedirs(os.path.dirname(partial + "/" + name), exist_ok=True)
+        with open(partial + "/" + name, "wb") as file:
+            file.write(content)
+    try:
+        os.rename(partial, folder)
+    except OSError:
+        # Another login to the same home folder came first.
+        import shutil
 
-        os.makedirs(root, mode=0o700, exist_ok=True)
-        partial = folder + "." + os.urandom(4).hex()
-        for name, source in marshal.loads(zlib.decompress(bundle)):
-            path = partial + "/" + name
-            os.makedirs(os.path.dirname(path), exist_ok=True)
-            with open(path, "wb") as file:
-                file.write(source)
-        try:
-            os.rename(partial, folder)
-        except OSError:
-            # Another login to the same home folder came first.
-            import shutil
-
-            shutil.rmtree(partial)
-    sys.argv = [folder + "/entry.py", "agent.serve"]
-    with open(sys.argv[0], "rb") as entry:
-        program = entry.read()
-    exec(program, {"__name__": "__main__", "__file__": sys.argv[0]})
+        shutil.rmtree(partial)
 
 
 if __name__ == "__main__":
-    unpack_and_serve(sys.argv[1], int(sys.argv[2]))
+    unpack(os.path.dirname(__file__))  # The command has set it to the place of `entry.py`.
+    with open(__file__, "rb") as entry:
+        program = entry.read()
+    exec(program)

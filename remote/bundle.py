@@ -1,4 +1,4 @@
-"""Packs the agent: a command for the host's Python, and the bytes that this command reads."""
+"""Packs the agent: a command for the host's Python, and the bytes that it reads on first use."""
 
 from __future__ import annotations
 
@@ -13,6 +13,7 @@ from importlib.machinery import SourceFileLoader
 from importlib.util import MAGIC_NUMBER
 from pathlib import Path
 
+WANTED = b"\0trainrig-wanted"
 _HERE = Path(__file__).parent
 _FILES = ("entry.py", "agent/bin/*")
 _MODULES = ("agent/*.py", "buckets/*.py")
@@ -33,27 +34,49 @@ _NOT_PRECOMPILED = (
     "terminal",
 )
 _UNCHECKED_HASH = (1).to_bytes(4, "little") + bytes(8)
-_packing = threading.Lock()
+_lock = threading.Lock()
 
 
-def agent_launch() -> tuple[str, bytes]:
-    with _packing:  # Every host's thread asks at the same moment.
+def agent_command() -> str:
+    """Starts the agent. A host that lacks this version writes `WANTED` and reads `agent_payload`."""
+    with _lock:  # Every host's thread asks at the same moment.
+        version, bootstrap, _, _ = _sources()
+    # These words mean the same to every login shell, fish and csh included.
+    program = (
+        f'import os,sys;__file__=os.path.expanduser("~/.trainrig/agent/{version}/entry.py");'
+        "held=sys.hexversion>=0x03080000 and os.path.exists(__file__);"
+        f'held or os.write(1,bytes(1)+b"{WANTED[1:].decode()}");'
+        f'exec(open(__file__,"rb").read() if held else sys.stdin.buffer.read({len(bootstrap)}))'
+    )
+    return f"python3 -I -S -X utf8 -c '{program}' agent.serve"
+
+
+def agent_payload() -> bytes:
+    with _lock:
         return _pack()
 
 
+def agent_launch() -> tuple[str, bytes]:
+    return agent_command(), agent_payload()
+
+
 @cache
-def _pack() -> tuple[str, bytes]:
+def _sources() -> tuple[str, bytes, dict[str, bytes], dict[str, bytes]]:
+    """The version, the bootstrap, the files that a host keeps as they are, and the modules."""
     files, modules = _read(_FILES), _read(_MODULES)
     modules["__init__.py"] = b""  # Ours imports a package that hosts do not get.
     version = hashlib.sha256(marshal.dumps([files, modules], _OLDEST_MARSHAL)).hexdigest()[:16]
+    return version, (_HERE / "bootstrap.py").read_bytes(), files, modules
+
+
+@cache
+def _pack() -> bytes:
+    _, bootstrap, files, modules = _sources()
     names = [name[len("agent/") : -len(".py")] for name in modules if name.startswith("agent/")]
     compiled = [_compiled(name) for name in names if name not in _NOT_PRECOMPILED]
-    files["modules"] = marshal.dumps([*modules.items(), *compiled], _OLDEST_MARSHAL)
-    bundle = zlib.compress(marshal.dumps(list(files.items()), _OLDEST_MARSHAL), 1)
-    bootstrap = (_HERE / "bootstrap.py").read_bytes()
-    # These words mean the same to every login shell, fish and csh included.
-    loader = f"'import sys;exec(sys.stdin.buffer.read({len(bootstrap)}))'"
-    return f"python3 -I -S -X utf8 -c {loader} {version} {len(bundle)}", bootstrap + bundle
+    in_one = marshal.dumps([*modules.items(), *compiled], _OLDEST_MARSHAL)
+    bundle = zlib.compress(marshal.dumps([*files.items(), ("modules", in_one)], _OLDEST_MARSHAL), 3)
+    return b"%s%d\n%s" % (bootstrap, len(bundle), bundle)
 
 
 def _read(patterns: tuple[str, ...]) -> dict[str, bytes]:

@@ -6,6 +6,7 @@ another version than the sender's compiles what it imports, and caches that as u
 
 from __future__ import annotations
 
+import gc
 import marshal
 import os
 import sys
@@ -38,6 +39,7 @@ class _Importer(SourceFileLoader):
 
 
 if __name__ == "__main__":
+    gc.set_threshold(50_000)  # Collections during the imports would find nothing, and delay every command.
     with open(f"{_here}/modules", "rb") as modules:
         _files.update((f"{_here}/{name}", content) for name, content in marshal.loads(modules.read()))
     sys.meta_path.insert(0, _Importer)

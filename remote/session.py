@@ -14,7 +14,7 @@ from inventories.vocabulary import Host
 from remote.agent import protocol  # noqa: F401 (the messages must be defined before one is decoded)
 from remote.agent.channel import Channel
 from remote.agent.wire import BANNER, encode, read_frame
-from remote.bundle import agent_launch
+from remote.bundle import WANTED, agent_command, agent_payload
 from remote.errors import RemoteError, Unreachable
 from remote.ssh.connection import Connection, stall_seconds
 from remote.ssh.route import SshOptions, parse_destination
@@ -152,13 +152,13 @@ class Session:
 
     def _send(self, data: bytes) -> None:
         if self._channel is None or self._channel.closed:
-            command, payload = agent_launch()
-            self._channel, self._unread, self._banner_seen = (
-                self.connection.execute(command),
-                bytearray(),
-                False,
-            )
-            data = payload + data
+            self._channel = self.connection.execute(agent_command())
+            self._unread, self._banner_seen = bytearray(), False
+            # The host speaks first, so learning whether it has the agent costs no round trip.
+            while BANNER not in self._unread and WANTED not in self._unread:
+                self._receive()
+            if WANTED in self._unread:
+                self._unread, data = self._unread.replace(WANTED, b""), agent_payload() + data
         try:
             with self.connection.watched() as made_progress:
                 position = 0

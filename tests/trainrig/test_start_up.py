@@ -5,6 +5,7 @@ import sys
 import zlib
 
 from remote import bundle
+from remote.agent.wire import BANNER
 from remote.parallel import on_each
 
 FABFILE = """from invoke import MockContext, task
@@ -38,13 +39,13 @@ def test_the_agent_is_packed_once_for_all_hosts(monkeypatch):
     assert len(set(on_each(lambda _: bundle.agent_launch(), range(16)))) == len(packed) == 1
 
 
-def test_a_python_that_cannot_use_our_bytecode_compiles_the_agent_once(tmp_path):
+def test_the_agent_is_sent_once_and_another_python_compiles_it_once(tmp_path):
     command, payload = bundle.agent_launch()
     command = command.replace("python3", f"{sys.executable} -O -v", 1)  # -O has bytecode files of its own.
 
-    def compiled():
-        done = subprocess.run(command, shell=True, input=payload, env={"HOME": tmp_path}, capture_output=True)
-        assert done.returncode == 0 and b"trainrig-agent" in done.stdout
+    def compiled(sent):
+        done = subprocess.run(command, shell=True, input=sent, env={"HOME": tmp_path}, capture_output=True)
+        assert (done.returncode, done.stdout) == (0, bundle.WANTED * bool(sent) + BANNER)
         return [line for line in done.stderr.splitlines() if b"created" in line and bytes(tmp_path) in line]
 
-    assert compiled() and not compiled()
+    assert compiled(payload) and not compiled(b"")

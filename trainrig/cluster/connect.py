@@ -15,7 +15,6 @@ from provision.cluster import Cluster
 from provision.errors import LoginExpired, ProvisionError
 from remote.agent import commands
 from remote.agent.protocol import JobStatus
-from remote.bundle import agent_launch
 from remote.errors import HostKeyRefused, LoginRefused, RemoteError, Unreachable
 from remote.host_info import HostInfo, gather_facts
 from remote.parallel import on_each
@@ -138,7 +137,7 @@ class ConnectionGroup:
         return self.info[session]
 
     def gather_all_facts(self) -> None:
-        on_each(self.gather_facts, self.sessions, meanwhile=_prepare)
+        on_each(self.gather_facts, self.sessions, meanwhile=rendering.preload)
 
     def run_command(
         self,
@@ -160,9 +159,3 @@ class ConnectionGroup:
         return session.download(
             read, commands.run, folder, list(command), dict(env), list(secret_names), apart
         )
-
-
-def _prepare() -> None:
-    """Work that fits into the wait for the hosts: first for their logins, then for their agents."""
-    agent_launch()
-    rendering.preload()
