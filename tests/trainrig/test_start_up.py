@@ -1,12 +1,16 @@
 """What keeps a command quick, checked without a clock."""
 
+import dataclasses
 import subprocess
 import sys
 import zlib
 
+import pytest
+
 from remote import bundle
 from remote.agent.wire import BANNER
 from remote.parallel import on_each
+from trainrig.cli import bytecode
 
 FABFILE = """from invoke import MockContext, task
 
@@ -49,3 +53,28 @@ def test_the_agent_is_sent_once_and_another_python_compiles_it_once(tmp_path):
         return [line for line in done.stderr.splitlines() if b"created" in line and bytes(tmp_path) in line]
 
     assert compiled(payload) and not compiled(b"")
+
+
+@pytest.mark.parametrize("damage", [None, lambda stored: stored[:-9], lambda stored: b"other" + stored])
+def test_dataclasses_come_from_the_bytecode_cache_unless_it_is_damaged(tmp_path, monkeypatch, damage):
+    path, compiled = tmp_path / "cache", []
+
+    def counting(*given, **options):
+        compiled.append(given)
+        return compile(*given, **options)
+
+    def define(default):
+        cache = bytecode.BytecodeCache(path)
+        monkeypatch.setattr(dataclasses, "exec", cache.exec, raising=False)
+        point = dataclasses.make_dataclass("Point", [("x", int, default)], frozen=True)
+        cache.save()
+        return point
+
+    first = define(1)
+    if damage:
+        path.write_bytes(damage(path.read_bytes()))
+    monkeypatch.setattr(bytecode, "compile", counting, raising=False)
+    second = define(2)
+    assert bool(compiled) == bool(damage)
+    assert (repr(first()), repr(second())) == ("Point(x=1)", "Point(x=2)")
+    assert first(2) != second(2) == second()

@@ -18,6 +18,7 @@ from invoke import Exit, ParseError, Parser
 from trainrig import __version__
 from trainrig.cli.arguments import split_arguments
 from trainrig.cli.task import CommandLine, RigTask, call_api
+from trainrig.packages import OwnPackages
 
 if TYPE_CHECKING:
     from trainrig.api import Project
@@ -174,6 +175,9 @@ def _speed_up_imports() -> None:
     gc.freeze()
     gc.set_threshold(50_000)
     atexit.register(gc.freeze)
+    with OwnPackages():
+        from trainrig.cli.bytecode import cache_generated_code
+    cache_generated_code()
     # Else pydantic reads the metadata of every installed package.
     os.environ.setdefault("PYDANTIC_DISABLE_PLUGINS", "1")
 
