@@ -115,6 +115,7 @@ class Project:
         reclaim_after: Duration | None = None,
         wait_for_capacity: bool = False,
         label: str | None = None,
+        devices: Devices | None = None,
     ) -> Run:
         from trainrig.jobs.lifecycle import LaunchOptions
         from trainrig.workflows.run import run
@@ -122,7 +123,36 @@ class Project:
         options = JobOptions(words(command), resume, new_code, wait=wait, label=label)
         reclaim = None if reclaim_after is None else seconds(reclaim_after, "--reclaim-after")
         launch = LaunchOptions(keep, preflight, wait_for_capacity)
-        return Run(self._context, *run(self._context, options, launch, reclaim))
+        runs, outcome = run(self._context, sharing(options, devices, queue=False), launch, reclaim)
+        return Run(self._context, runs[0], outcome)
+
+    @OwnPackages()
+    def run_grid(
+        self,
+        values: Values | None,
+        command: Command = (),
+        *,
+        wait: bool = True,
+        resume: str | None = None,
+        new_code: bool = False,
+        keep: bool = False,
+        preflight: bool = True,
+        reclaim_after: Duration | None = None,
+        wait_for_capacity: bool = False,
+        label: str | None = None,
+        devices: Devices | None = None,
+    ) -> Grid:
+        """Like `train_grid`, on machines that are rented for it and replaced when they are reclaimed."""
+        from trainrig.jobs.finalise import detach_grid
+        from trainrig.jobs.lifecycle import LaunchOptions
+        from trainrig.workflows.run import run
+
+        options = JobOptions(words(command), resume, new_code, wait=wait, label=label)
+        options = sharing(options, devices, queue=False, grid=values if resume else values or {})
+        reclaim = None if reclaim_after is None else seconds(reclaim_after, "--reclaim-after")
+        runs, _ = run(self._context, options, LaunchOptions(keep, preflight, wait_for_capacity), reclaim)
+        detach_grid(self._context, runs)
+        return Grid(self._context, runs)
 
     @OwnPackages()
     def setup(self, *, dry_run: bool = False, force: bool = False) -> dict[str, Stack]:

@@ -110,6 +110,8 @@ class RunResumable(NamedTuple):
     """The command failed, and the run can be resumed on new machines."""
 
     run: RunFolder
+    grid: str | None = None
+    """Its grid, if the command ran all of that."""
 
 
 class RunFetched(NamedTuple):

@@ -64,9 +64,14 @@ def record_in(status):
     ("change", "allowed_from", "after"),
     [
         (lambda r: state.start(r, Attempt(2, ["a"], [None], 0, {})), ["preparing", *ENDED], "running"),
-        (state.abort, ["running"], "unstarted"),
+        (state.abort, ["queued", "running"], "unstarted"),
         (state.revive, ["unstarted"], "running"),
-        (state.abandon, ["running"], "lost"),
+        (state.abandon, ["queued", "running"], "lost"),
+        (
+            lambda r: state.start(r, Attempt(2, ["a"], [None], 0, {}, waiting=True)),
+            ["preparing", *ENDED],
+            "queued",
+        ),
     ],
 )
 def test_transitions(before, change, allowed_from, after):

@@ -17,10 +17,21 @@ from trainrig.cluster.plan import LaunchPlan
 from trainrig.cluster.select import cluster_named
 from trainrig.cluster.workspace import confirm_large_upload
 from trainrig.context import Context
+from trainrig.formats import counted
+from trainrig.jobs.grid import (
+    Trial,
+    create_trials,
+    find_grid,
+    grid_spec,
+    remove_if_unused,
+    reopen_trials,
+    resumed_grid_spec,
+    unfinished,
+)
 from trainrig.jobs.preflight import approve_launch
-from trainrig.jobs.resume import choose_job
-from trainrig.jobs.spec import JobOptions, JobSpec, new_spec, resumed_spec, save_spec
-from trainrig.results.record import Claim, Status
+from trainrig.jobs.resume import choose_job, trials_to_resume
+from trainrig.jobs.spec import JobOptions, JobSpec, fill, new_spec, resumed_spec, save_spec
+from trainrig.results.record import Claim, RunRecord, Status
 from trainrig.results.runs import RunFolder, find_run, unfinished_records
 
 
@@ -30,8 +41,8 @@ class ApprovedRun:
 
     spec: JobSpec
     options: JobOptions
-    earlier: RunFolder | None
-    """The run to resume, or the interrupted one."""
+    earlier: list[RunFolder]
+    """The run to resume, or the interrupted one. For a grid, every trial."""
     interrupted: bool
     plan: LaunchPlan | None
     """Unset when the interrupted run needs no launch."""
@@ -41,11 +52,24 @@ class ApprovedRun:
 class ClaimedRun:
     spec: JobSpec
     options: JobOptions
-    run: RunFolder
+    runs: list[RunFolder]
+    """One, or a grid's."""
+    trials: list[Trial]
+    """Those of a grid that have not finished."""
     claim: Claim
     plan: LaunchPlan | None
     keep_claim: bool
     """Set while its machines or its job are unfinished, so that the claim outlives this process."""
+
+    @property
+    def run(self) -> RunFolder:
+        return self.runs[0]
+
+    def is_running(self) -> bool:
+        return any(run.is_running() for run in self.runs)
+
+    def has_failed(self) -> bool:
+        return any(run.read().status is Status.FAILED for run in self.runs)
 
 
 def approve_run(context: Context, inventory: Inventory, options: JobOptions, preflight: bool) -> ApprovedRun:
@@ -55,17 +79,23 @@ def approve_run(context: Context, inventory: Inventory, options: JobOptions, pre
         if damaged.name == name:
             raise damaged.error
     cluster = cluster_named(context, name)
-    earlier: RunFolder | None
-    if interrupted := _interrupted_run(context, inventory, cluster, options):
+    if interrupted := _interrupted_runs(context, inventory, cluster, options):
         spec, earlier = _interrupted_spec(context, inventory, interrupted, options), interrupted
         if cluster is None:
-            needs_launch = not interrupted.read().started_under_claim
+            needs_launch = not any(run.read().started_under_claim for run in interrupted)
         else:
             needs_launch = cluster.phase == "launching" and not cluster.is_relaunch
         if not needs_launch:
             return ApprovedRun(spec, options, interrupted, interrupted=True, plan=None)
+    elif earlier := find_grid(context.project, options.resume):
+        spec = resumed_grid_spec(
+            context, inventory, trials_to_resume(context, earlier, or_some=False), options
+        )
+    elif options.grid:
+        spec = grid_spec(context, inventory, options)
     else:
-        spec, earlier = choose_job(context, inventory, options)
+        spec, resumed = choose_job(context, inventory, options)
+        earlier = [resumed] if resumed else []
     plan = approve_launch(context, spec.workspace, spec.command, preflight, needs_data=True)
     if cluster is None:
         confirm_large_upload(context, spec.workspace.code)
@@ -75,32 +105,55 @@ def approve_run(context: Context, inventory: Inventory, options: JobOptions, pre
 @contextmanager
 def claim_run(context: Context, approved: ApprovedRun) -> Iterator[ClaimedRun]:
     """The claim is on disk before anything is rented. On exit it is released, unless `keep_claim`."""
-    earlier, options = approved.earlier, approved.options
     name = cluster_name(approved.spec.inventory, context.project)
     with ExitStack() as locks:
-        if earlier:
-            locks.enter_context(_only_controller(earlier))
-        new_code = not earlier.read().attempts if earlier and approved.interrupted else options.new_code
-        run, spec = save_spec(context, approved.spec, earlier, new_code)
-        if not earlier:
-            locks.enter_context(_only_controller(run))
-        cluster = cluster_named(context, name)
-        claim = _write_claim(run, name, cluster, keep_earlier=approved.interrupted)
-        job = ClaimedRun(spec, options, run, claim, approved.plan, approved.interrupted and bool(cluster))
+        if approved.earlier:
+            locks.enter_context(_only_controller(approved.earlier[0]))
+        spec, runs, trials = _save(context, approved)
+        if not approved.earlier:
+            locks.enter_context(_only_controller(runs[0]))
+        cluster, grid = cluster_named(context, name), runs[0].read().grid if spec.is_trial else None
+        claims = [_write_claim(run, name, cluster, grid, keep_earlier=approved.interrupted) for run in runs]
+        keep_claim = approved.interrupted and bool(cluster)
+        job = ClaimedRun(spec, approved.options, runs, trials, claims[0], approved.plan, keep_claim)
         try:
             yield job
         finally:
             if not job.keep_claim:
-                _release_claim(run)
+                _release_claims(runs)
+
+
+def _save(context: Context, approved: ApprovedRun) -> tuple[JobSpec, list[RunFolder], list[Trial]]:
+    spec, earlier, options = approved.spec, approved.earlier, approved.options
+    if not spec.is_trial:
+        new_code = _is_unbound(earlier[0].read()) if approved.interrupted else options.new_code
+        run, spec = save_spec(context, spec, next(iter(earlier), None), new_code)
+        return spec, [run], []
+    if earlier:
+        trials = reopen_trials(
+            context, spec, unfinished(earlier), options.new_code and not approved.interrupted
+        )
+    else:
+        trials = create_trials(context, spec, options)
+        context.note(f"Grid {trials[0].run.read().grid}: {counted(len(trials), 'trial')}")
+    return trials[0].spec if trials else spec, earlier or [trial.run for trial in trials], trials
 
 
 def drop_claims(project: Path, name: str) -> None:
     """Those that dead processes hold on a cluster of this name, and that must not pass to a new one."""
+    for runs, _ in _claims_on(project, name):
+        with runs[0].locked("controller", wait=False) as is_dead:
+            if is_dead:
+                _release_claims(runs)
+
+
+def _claims_on(project: Path, name: str) -> Iterator[tuple[list[RunFolder], RunRecord]]:
+    """The runs of each `run` command that has not released a cluster of this name, and one's record."""
+    grids = set()
     for run, record in unfinished_records(project):
-        if record.managed and record.managed.cluster == name:
-            with run.locked("controller", wait=False) as is_dead:
-                if is_dead:
-                    _release_claim(run)
+        if record.managed and record.managed.cluster == name and (grid := record.managed.grid) not in grids:
+            grids |= {grid} - {None}
+            yield find_grid(project, grid) or [run], record
 
 
 @contextmanager
@@ -111,54 +164,82 @@ def _only_controller(run: RunFolder) -> Iterator[None]:
         yield
 
 
-def _interrupted_run(
+def _interrupted_runs(
     context: Context, inventory: Inventory, cluster: Cluster | None, options: JobOptions
-) -> RunFolder | None:
-    """The run of an earlier `run` command that did not get to release this cluster."""
+) -> list[RunFolder]:
+    """The run or the grid of an earlier `run` command that did not get to release this cluster."""
     name = cluster_name(inventory, context.project)
     rehearses = context.rehearse and REGISTRY[inventory.provider].rents
-    for run, record in unfinished_records(context.project):
-        if not record.managed or record.managed.cluster != name:
-            continue
-        named = not options.resume or find_run(context.project, options.resume) == run
-        if options.resume and named and record.status in (Status.STOPPED, Status.FAILED):
-            return None  # The user wants another attempt.
-        command = options.command or (record.command if options.resume else inventory.job.command)
-        same = named and (list(command) == record.command or not record.attempts)
+    resumed_grid = find_grid(context.project, options.resume)
+    for runs, record in _claims_on(context.project, name):
+        if grid := record.managed.grid if record.managed else None:
+            template = options.command or inventory.job.command
+            commands = [list(fill(template, params)) for params in options.grid]
+            same = resumed_grid == runs or commands == [run.read().command for run in runs]
+        elif options.grid or resumed_grid:
+            same = False
+        else:
+            named = not options.resume or [find_run(context.project, options.resume)] == runs
+            if options.resume and named and record.status in (Status.STOPPED, Status.FAILED):
+                return []  # The user wants another attempt.
+            command = options.command or (record.command if options.resume else inventory.job.command)
+            same = named and (list(command) == record.command or _is_unbound(record))
         if same and (cluster is None or cluster.rehearsal == rehearses):
-            return run
+            return runs
         if cluster:
             raise TrainrigError(
-                f"Run {run.id} is unfinished on {name}, and was started with another command.",
+                f"{_title(record, grid).capitalize()} is unfinished on {name}, "
+                "and was started with another command.",
                 "Repeat that one to take it up, or end it with `trainrig down`.",
             )
-        with _only_controller(run):
-            _release_claim(run)
-    return None
+        with _only_controller(runs[0]):
+            _release_claims(runs)
+    return []
 
 
-def _interrupted_spec(context: Context, inventory: Inventory, run: RunFolder, options: JobOptions) -> JobSpec:
-    """A run that never started is bound to nothing, so it takes the project as it is now."""
-    with _only_controller(run):
-        context.note(f"Taking up run {run.id}")
-    if not (record := run.read()).attempts:
+def _interrupted_spec(
+    context: Context, inventory: Inventory, runs: list[RunFolder], options: JobOptions
+) -> JobSpec:
+    record, options = runs[0].read(), replace(options, new_code=False)
+    grid = record.grid if options.grid or find_grid(context.project, options.resume) else None
+    with _only_controller(runs[0]):
+        context.note(f"Taking up {_title(record, grid)}")
+    if grid:
+        return resumed_grid_spec(context, inventory, unfinished(runs) or runs, options)
+    if _is_unbound(record):
         return new_spec(context, inventory, options)
     if record.status in (Status.SUCCEEDED, Status.FAILED, Status.STOPPED) and record.started_under_claim:
         context.warn("It has already ended, so this only finishes up. Repeat the command for a new run.")
-    return resumed_spec(context, inventory, run, replace(options, new_code=False))
+    return resumed_spec(context, inventory, runs[0], options)
 
 
-def _write_claim(run: RunFolder, name: str, cluster: Cluster | None, keep_earlier: bool) -> Claim:
+def _is_unbound(record: RunRecord) -> bool:
+    """A run that never started takes the project as it is now."""
+    return not record.attempts and not record.grid
+
+
+def _title(record: RunRecord, grid: str | None) -> str:
+    return f"grid {grid}" if grid else f"run {record.id}"
+
+
+def _write_claim(
+    run: RunFolder, name: str, cluster: Cluster | None, grid: str | None, keep_earlier: bool
+) -> Claim:
     with run.edit() as record:
         claim = record.managed if record.managed and record.managed.cluster == name else None
         if not (claim and keep_earlier):
             was_up = cluster.id if cluster and cluster.phase == "up" else None
-            claim = record.managed = Claim(name, claim.was_up if claim else was_up, len(record.attempts))
+            claim = record.managed = Claim(
+                name, claim.was_up if claim else was_up, len(record.attempts), grid
+            )
     return claim
 
 
-def _release_claim(run: RunFolder) -> None:
-    if run.try_read():
-        with suppress(TrainrigError), run.edit() as record:
-            record.managed = None
-        run.remove_if_unused()
+def _release_claims(runs: list[RunFolder]) -> None:
+    for run in runs:
+        if (known := run.try_read()) and known.managed:
+            with suppress(TrainrigError), run.edit() as record:
+                record.managed = None
+    if len(runs) > 1:
+        remove_if_unused(runs)
+    runs[0].remove_if_unused()

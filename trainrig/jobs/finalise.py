@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 
@@ -15,7 +15,7 @@ from trainrig.cluster.connect import ConnectionGroup
 from trainrig.cluster.project_checks import explain_missing_files
 from trainrig.cluster.select import cluster_with_id, run_hosts
 from trainrig.context import Context
-from trainrig.events import RunDetached
+from trainrig.events import GridDetached, RunDetached
 from trainrig.jobs.buckets import fetch_from_bucket
 from trainrig.jobs.follow import FollowOptions, follow
 from trainrig.results import state
@@ -49,13 +49,20 @@ def detach(context: Context, run: RunFolder) -> RunOutcome:
     return RunOutcome.of(record)
 
 
+def detach_grid(context: Context, runs: Sequence[RunFolder]) -> None:
+    if going := next((run for run in runs if run.is_running()), None):
+        context.emit(GridDetached(tuple(runs), cluster_with_id(going.read().cluster_id)))
+
+
 @contextmanager
-def detach_on_interrupt(context: Context, run: RunFolder) -> Iterator[None]:
+def detach_on_interrupt(context: Context, *runs: RunFolder, grid: bool = False) -> Iterator[None]:
     try:
         yield
     except KeyboardInterrupt:
-        if run.is_running():
-            detach(context, run)
+        if grid:
+            detach_grid(context, runs)
+        elif runs[0].is_running():
+            detach(context, runs[0])
         raise
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 import re
+import shutil
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -18,6 +19,8 @@ from trainrig.results.record import RunRecord, Status
 from trainrig.results.runs import RunFolder, create_run, new_run_id
 
 Values = Mapping[str, Sequence[object]]
+FINISHED = (Status.SUCCEEDED, Status.FAILED)
+"""A trial that failed by itself is not tried again."""
 _MOST_TRIALS = 1000
 """Each waits as a process on its host."""
 
@@ -81,19 +84,21 @@ def create_trials(context: Context, spec: JobSpec, options: JobOptions) -> list[
     return trials
 
 
-def reopen_trials(
+def resumed_grid_spec(
     context: Context, inventory: Inventory, runs: Sequence[RunFolder], options: JobOptions
-) -> list[Trial]:
+) -> JobSpec:
     """With the grid's own code, or with `new_code` the project as it is now."""
-    if options.command:
+    if options.resume and options.command:
         raise TrainrigError("Each trial of a grid resumes with its own command.", "Leave the command out.")
-    spec, trials = replace(resumed_spec(context, inventory, runs[0], options), is_trial=True), []
+    return replace(resumed_spec(context, inventory, runs[0], replace(options, command=())), is_trial=True)
+
+
+def reopen_trials(context: Context, spec: JobSpec, runs: Sequence[RunFolder], new_code: bool) -> list[Trial]:
+    trials = []
     for run in runs:
         record = run.read()
-        own = replace(spec, command=tuple(record.command), params=record.params)
-        trials.append(
-            Trial(*save_spec(context, own, run, new_code=True)) if options.new_code else Trial(run, own)
-        )
+        spec = replace(spec, command=tuple(record.command), params=record.params)
+        trials.append(Trial(*save_spec(context, spec, run, new_code)))
     return trials
 
 
@@ -106,5 +111,11 @@ def find_grid(project: Path, name: str | None) -> list[RunFolder]:
 
 
 def unfinished(runs: Iterable[RunFolder]) -> list[RunFolder]:
-    """A trial that failed by itself has finished too."""
-    return [run for run in runs if run.read().status not in (Status.SUCCEEDED, Status.FAILED)]
+    return [run for run in runs if run.read().status not in FINISHED]
+
+
+def remove_if_unused(runs: Sequence[RunFolder]) -> None:
+    """Once one trial has started, the others are kept for a resume."""
+    if all((record := run.try_read()) and not record.attempts for run in runs):
+        for run in runs:
+            shutil.rmtree(run.folder, ignore_errors=True)

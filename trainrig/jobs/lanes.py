@@ -15,6 +15,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from inventories.errors import TrainrigError
+from inventories.vocabulary import Host
 from remote.agent import jobs, tasks
 from remote.agent.protocol import TaskState
 from remote.errors import Unreachable
@@ -23,11 +24,11 @@ from remote.session import Session
 from trainrig.cluster.connect import LOGIN_ERRORS, ConnectionGroup, MachineLost
 from trainrig.cluster.setup import Stacks
 from trainrig.errors import Busy
-from trainrig.events import TrialEnded
+from trainrig.events import ReclaimNoticed, TrialEnded
 from trainrig.jobs.copying import COPY_SECONDS, URGENT_COPY_SECONDS, OutputCopier
 from trainrig.jobs.finalise import wait_and_finalise
 from trainrig.jobs.follow import STOP_GRACE_SECONDS, FollowOptions, is_worth_waiting
-from trainrig.jobs.grid import Trial
+from trainrig.jobs.grid import FINISHED, Trial
 from trainrig.jobs.host_jobs import card_requests
 from trainrig.jobs.prepare import prepare_hosts
 from trainrig.jobs.restore import restore_output
@@ -42,7 +43,11 @@ if TYPE_CHECKING:
 
 _LOOK = FollowOptions(wait=False, stream=False, copy=False)
 _SENT_BETWEEN_LOOKS = 8
-_MACHINE_IS_ENDING = ("notice", "deadline", "shutdown")
+_MACHINE_IS_ENDING: dict[str | None, str] = {
+    "notice": "the cloud is reclaiming the machine",
+    "deadline": "the deadline is near",
+    "shutdown": "the machine is shutting down",
+}
 
 
 @dataclass
@@ -72,6 +77,10 @@ class _Lane:
     lock: threading.Lock = field(default_factory=threading.Lock)
 
     @property
+    def host(self) -> Host:
+        return self.group.sessions[0].host
+
+    @property
     def waiting(self) -> list[_Queued]:
         return [each for each in self.queued if each.seen.waiting]
 
@@ -91,49 +100,71 @@ class Lanes:
         self._stacks: Stacks = {}
         self._prepared_by = ""
         self._stop: tuple[StopReason, float] | None = None
-        self._ended = {run for run in runs if run.read().status in (Status.SUCCEEDED, Status.FAILED)}
+        self._ended = {run for run in runs if run.read().status in FINISHED}
         self._changed = threading.Condition()
         self.problems: list[TrainrigError] = []
 
-    def spread(self, trials: Sequence[Trial], setup: bool = True) -> None:
-        """One upload and one set-up for all. `follow` then sends each lane its share."""
+    @property
+    def running(self) -> int:
+        return sum(not each.seen.waiting for lane in self._lanes for each in lane.queued)
+
+    def spread(self, trials: Sequence[Trial], may_queue: bool, setup: bool = True) -> None:
+        """One upload and one set-up for all. `follow` then sends those that no host holds yet."""
+        if not trials:
+            return
         spec = trials[0].spec
         weights = on_each(lambda lane: self._room(lane, spec), self._lanes)
-        if not any(weights) and not spec.queue:
-            raise Busy("No host has room for a trial.", "Pass --queue to wait your turn.")
+        if not any(weights) and not may_queue:
+            raise Busy("No host has room for a trial.", "Wait, or use `train --queue`.")
         self._stacks = prepare_hosts(self._group, spec, trials[0].run, setup, restores=False)
         self._trials, self._prepared_by = {trial.run: trial for trial in trials}, trials[0].run.id
         weight = dict(zip(self._lanes, weights if any(weights) else [1] * len(weights), strict=True))
-        for trial in sorted(trials, key=lambda trial: not trial.run.read().has_begun):
-            open_lanes = (lane for lane in self._lanes if weight[lane])
-            min(open_lanes, key=lambda lane: len(lane.unsent) // weight[lane]).unsent.append(trial)
+        records = {trial.run: trial.run.read() for trial in trials}
+        for trial in sorted(trials, key=lambda trial: not records[trial.run].has_begun):
+            if not records[trial.run].status.is_active:
+                open_lanes = (lane for lane in self._lanes if weight[lane])
+                min(open_lanes, key=lambda lane: len(lane.unsent) // weight[lane]).unsent.append(trial)
 
     def stop(self, reason: StopReason, grace: float) -> None:
         """From any thread. The lanes act on it at their next look."""
         self._stop = self._stop or (reason, grace)
 
+    def settle_those_elsewhere(self) -> None:
+        """Ends the trials whose machine is no longer there."""
+        for run in self._runs:
+            if (record := run.read()).status.is_active and not self._lane_of(record.attempts[-1]):
+                self._look_at(_Lane(_part_of(self._group, [])), _Queued(run, record.attempts[-1]))
+
     def follow(self, wait: bool = True) -> None:
         """Until every trial has ended and is fetched. Without `wait`, until each is in a queue."""
-        while True:
-            known = self._find_active()
-            if not any(lane.queued or lane.unsent for lane in self._lanes):
-                return
+        is_first_round = True
+        # Another terminal may move a trial to a lane that has already ended here.
+        while self._gather(is_first_round):
             on_each(lambda lane: self._work(lane, wait), self._lanes)
-            # Another terminal may have moved a trial to a lane that had already ended here.
-            if not wait or self.problems or not known:
+            if not wait or self.problems:
                 return
+            is_first_round = False
 
-    def _find_active(self) -> bool:
-        """Gives each trial that is under way to its lane, or ends it if its machine is no longer there."""
-        homes = {(s.host.name, s.host.machine_id): lane for lane in self._lanes for s in lane.group.sessions}
-        records = [(run, run.read()) for run in self._runs if run not in self._trials]
-        active = [(run, r.attempts[-1]) for run, r in records if r.status.is_active]
-        for run, last in sorted(active, key=lambda pair: (pair[1].waiting, pair[1].started_at)):
-            if lane := homes.get((last.hosts[0], last.machines[0])):
-                lane.queued.append(_Queued(run, last))
-            else:
-                self._look_at(_Lane(_part_of(self._group, [])), _Queued(run, last))
-        return bool(active)
+    def _lane_of(self, attempt: Attempt) -> _Lane | None:
+        place = attempt.hosts[0], attempt.machines[0]
+        found = (lane for lane in self._lanes if (lane.host.name, lane.host.machine_id) == place)
+        return next(found, None)
+
+    def _gather(self, or_unfetched: bool) -> bool:
+        """Gives each trial that a host holds to its lane. Returns whether any lane has work."""
+        self.settle_those_elsewhere()
+        unsent = {trial.run for lane in self._lanes for trial in lane.unsent}
+        held = [
+            _Queued(run, record.attempts[-1])
+            for run in self._runs
+            if run not in unsent
+            and (record := run.read()).attempts
+            and (record.status.is_active or (or_unfetched and not record.fetched))
+        ]
+        for each in sorted(held, key=lambda each: (each.attempt.waiting, each.attempt.started_at)):
+            if lane := self._lane_of(each.attempt):
+                lane.queued.append(each)
+        return any(lane.queued or lane.unsent for lane in self._lanes)
 
     def _work(self, lane: _Lane, wait: bool) -> None:
         silent_since = None
@@ -151,9 +182,10 @@ class Lanes:
                 cluster = self._group.target.cluster
                 if silent_since is None or self._stop or not is_worth_waiting(cluster, silent_since):
                     self.problems.append(error)
+                    # What was sent before a trial that could not be is still followed.
+                    lane.queued = lane.queued if lane.unsent else []
                     self._close(lane)
-                    lane.queued = []
-                time.sleep(0 if lane.is_closed else 1)
+                time.sleep(1 if lane.queued else 0)
         self._close(lane)
 
     def _step(self, lane: _Lane, wait: bool) -> None:
@@ -218,14 +250,16 @@ class Lanes:
             each.copier = each.copier or OutputCopier(self._context, run, each.task, group.target.cluster)
             each.copier.copy_due(group.sessions[0], urgent=bool(each.seen.reason))
             return
+        if outcome and any(host.machine for host in outcome.hosts) and group.sessions:
+            self._close(lane)
         if outcome and not outcome.fetched and any(host.unreachable for host in outcome.hosts):
             raise Unreachable(outcome.problems[0])
         lane.queued = [other for other in lane.queued if other is not each]
-        if outcome and any(host.machine for host in outcome.hosts) and group.sessions:
-            self._machine_is_ending(lane, "notice")
         if outcome:
+            if outcome.status is Status.RECLAIMED and self._stops_together and self._lane_of(each.attempt):
+                self.stop("move", STOP_GRACE_SECONDS)
             self.problems += map(TrainrigError, outcome.save_errors)
-            if outcome.status is not Status.RECLAIMED:
+            if outcome.status not in (Status.RECLAIMED, Status.MOVED, Status.UNSTARTED):
                 self._ended.add(run)
             self._context.emit(TrialEnded(run, len(self._ended), len(self._runs)))
 
@@ -283,17 +317,18 @@ class Lanes:
 
     def _machine_is_ending(self, lane: _Lane, reason: str | None) -> None:
         if not lane.is_closed:
-            cause = "its deadline is near" if reason == "deadline" else "the machine is ending"
-            self._context.note(f"[{lane.group.sessions[0].host.name}] trainrig: {cause}, so its trials stop")
+            self._context.note(
+                f"[{lane.host.name}] trainrig: {_MACHINE_IS_ENDING[reason]}, so its trials stop"
+            )
         self._close(lane)
-        if self._stops_together and reason != "deadline":
-            self.stop("notice", STOP_GRACE_SECONDS)
+        if reason == "notice":
+            self._context.emit(ReclaimNoticed(lane.host.name))
+            if self._stops_together:
+                self.stop("move", STOP_GRACE_SECONDS)
 
     def _lose(self, lane: _Lane) -> None:
         """Its trials end on what the cloud and the bucket say, without another try at the host."""
         self._close(lane)
-        if self._stops_together:
-            self.stop("notice", STOP_GRACE_SECONDS)
         with lane.lock:
             gone, lane.queued = _Lane(_part_of(self._group, []), lane.queued), []
         for each in list(gone.queued):

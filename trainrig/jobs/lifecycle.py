@@ -62,25 +62,29 @@ def acquire_cluster(
     try:
         if job.plan:
             job.run.note("launch", began, str(cluster.offer) if job.plan.rents else "")
-        with detach_on_interrupt(context, job.run):
+        with detach_on_interrupt(context, *job.runs, grid=bool(job.claim.grid)):
             yield cluster
-        status = job.run.read().status
+        status, failed = job.run.read().status, job.has_failed()
     except BaseException as error:
-        detached = isinstance(error, KeyboardInterrupt) and job.run.is_running()
+        detached = isinstance(error, KeyboardInterrupt) and job.is_running()
         released = release_after_error(context, cluster, replace(situation, detached=detached), error)
-        job.keep_claim = not released or job.run.is_running()
-        if not job.keep_claim and (record := job.run.try_read()) and record.status in _CUT_SHORT:
-            context.emit(RunResumable(job.run))
+        job.keep_claim = not released or job.is_running()
+        cut_short = (run for run in job.runs if (record := run.try_read()) and record.status in _CUT_SHORT)
+        if not job.keep_claim and (run := next(cut_short, None)):
+            context.emit(RunResumable(run, job.claim.grid))
         raise
-    detached, failed = status is Status.RUNNING and not job.options.wait, status is Status.FAILED
+    detached = job.is_running() and not job.options.wait
     try:
         release_cluster(
             context, cluster, replace(situation, detached=detached, failed=failed), wait_for_cloud=True
         )
     except TrainrigError as error:
-        error.message = f"Run {job.run.id} ({status}) is in {short_path(job.run.folder)}.\n{error.message}"
+        where = f"Run {job.run.id} ({status}) is in {short_path(job.run.folder)}"
+        if job.claim.grid:
+            where = f"The trials of grid {job.claim.grid} are in {short_path(job.run.folder.parent)}"
+        error.message = f"{where}.\n{error.message}"
         raise
-    job.keep_claim = job.run.is_running()
+    job.keep_claim = job.is_running()
 
 
 def release_cluster(

@@ -7,7 +7,7 @@ from inventories.schema import Inventory
 from trainrig.context import Context
 from trainrig.jobs.finalise import attach
 from trainrig.jobs.follow import FETCH_NOW
-from trainrig.jobs.grid import find_grid, unfinished
+from trainrig.jobs.grid import unfinished
 from trainrig.jobs.select import find_run_anywhere
 from trainrig.jobs.spec import JobOptions, JobSpec, new_spec, resumed_spec
 from trainrig.results.runs import RunFolder
@@ -32,10 +32,9 @@ def choose_job(
     return spec, run
 
 
-def trials_to_resume(context: Context, grid: str) -> list[RunFolder]:
-    """Those that have not finished and are not under way, with all of their earlier results fetched."""
-    if not (runs := find_grid(context.project, grid)):
-        raise TrainrigError(f"There is no grid '{grid}'.", "`trainrig runs` lists what there is.")
+def trials_to_resume(context: Context, runs: list[RunFolder], or_some: bool = True) -> list[RunFolder]:
+    """Those that have not finished, with their earlier results fetched. `or_some`, while others go on."""
+    grid = runs[0].read().grid
     going = set()
     for run in unfinished(runs):
         if (record := run.read()).attempts and not record.fetched:
@@ -43,7 +42,7 @@ def trials_to_resume(context: Context, grid: str) -> list[RunFolder]:
             going |= {run} if outcome.status.is_active else set()
             for problem in outcome.problems:
                 context.warn(problem)
-    if left := [run for run in unfinished(runs) if run not in going]:
+    if (left := [run for run in unfinished(runs) if run not in going]) and (or_some or not going):
         return left
     if going:
         raise TrainrigError(

@@ -21,7 +21,7 @@ from trainrig.results.outcome import RunOutcome
 from trainrig.results.record import Claim, Status, add_to_timeline
 
 NOT_STARTED = RunOutcome(Status.PREPARING, None, fetched=False)
-_MOVE_GRACE_SECONDS = 120
+MOVE_GRACE_SECONDS = 120
 
 
 class Workload(Protocol):
@@ -113,9 +113,7 @@ class SingleRun:
         number = record.attempts[-1].number
         with ConnectionGroup(context, run_hosts(context, record)) as group:
             group.each(group.log_in)
-            group.each(
-                lambda session: session.call(jobs.stop, record.id, number, "move", _MOVE_GRACE_SECONDS)
-            )
+            group.each(lambda session: session.call(jobs.stop, record.id, number, "move", MOVE_GRACE_SECONDS))
 
     def note(self, kind: str, start: float, detail: str = "", end: float | None = None) -> None:
         with self._run.edit() as record:

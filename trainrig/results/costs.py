@@ -2,14 +2,29 @@
 
 from __future__ import annotations
 
+import time
+
 from provision.cluster import Cluster
 from trainrig.formats import money
 from trainrig.results.record import RunRecord
 
 
 def record_cost(record: RunRecord, cluster: Cluster | None) -> None:
-    """A run that rented its machines pays for all of their time, and any other only since it began."""
-    if cluster:
+    """A run that rented its machines pays for all of their time, and any other only since it began.
+
+    One that shares them pays for its hosts and cards while it runs.
+    """
+    attempt = record.attempts[-1] if record.attempts else None
+    if cluster and attempt and attempt.share is not None:
+        if record.cluster_id == cluster.id and not attempt.waiting:
+            start, end = (
+                t + cluster.clock_offset for t in (attempt.started_at, record.ended_at or time.time())
+            )
+            record.costs_by_cluster[f"{cluster.id}/{attempt.number}"] = [
+                None if (since := cost(start)) is None else (since - (cost(end) or 0)) * attempt.share
+                for cost in (cluster.cost, cluster.on_demand_cost)
+            ]
+    elif cluster and (attempt or not record.grid):
         since = record.paying_since.get(cluster.id, 0)
         record.costs_by_cluster[cluster.id] = [cluster.cost(since), cluster.on_demand_cost(since)]
     amount, on_demand = (_total([cost[i] for cost in record.costs_by_cluster.values()]) for i in (0, 1))

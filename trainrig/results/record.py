@@ -72,6 +72,8 @@ class Claim:
     """The id of that cluster, if it was up before the command."""
     first_attempt: int
     """How many attempts came before the command."""
+    grid: str | None = None
+    """Set when the command has claimed the run's whole grid."""
 
     def owns(self, cluster: Cluster) -> bool:
         return cluster.id != self.was_up

@@ -109,8 +109,8 @@ class RunFolder:
         self.note(kind, began)
 
     def remove_if_unused(self) -> None:
-        """A run whose job never started holds nothing but a copy of the project."""
-        if (record := self.try_read()) and not record.attempts:
+        """A run whose job never started holds nothing but a copy of the project. A trial is its grid's."""
+        if (record := self.try_read()) and not record.attempts and not record.grid:
             shutil.rmtree(self.folder, ignore_errors=True)
 
     def make_latest(self) -> None:

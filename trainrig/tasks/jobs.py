@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import shlex
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from trainrig.cli import exit_codes
 from trainrig.cli.task import task
@@ -43,37 +43,20 @@ def train(
 
     if interactive and json:
         raise TrainrigError("--interactive and --json both need standard output.", "Keep one of them.")
-    if grid or (resume and project.find_grid(resume)):
-        if interactive or profile:
-            raise TrainrigError(
-                f"--{'interactive' if interactive else 'profile'} is for one run, not a grid."
-            )
-        trials = project.train_grid(
-            _values(grid),
-            command,
-            wait=not detach,
-            resume=resume,
-            new_code=new_code,
-            setup=not no_setup,
-            label=label,
-            devices=devices,
-            queue=queue,
-        )
-        return _finish_grid(trials, detached=detach)
-    return _finish(
-        project.train(
-            command,
-            wait=not detach,
-            resume=resume,
-            new_code=new_code,
-            setup=not no_setup,
-            interactive=interactive,
-            profile=profile,
-            label=label,
-            devices=devices,
-            queue=queue,
-        )
-    )
+    options: dict[str, Any] = {
+        "wait": not detach,
+        "resume": resume,
+        "new_code": new_code,
+        "setup": not no_setup,
+        "label": label,
+        "devices": devices,
+        "queue": queue,
+    }
+    if not (grid or (resume and project.find_grid(resume))):
+        return _finish(project.train(command, interactive=interactive, profile=profile, **options))
+    if interactive or profile:
+        raise TrainrigError(f"--{'interactive' if interactive else 'profile'} is for one run, not a grid.")
+    return _finish_grid(project.train_grid(_values(grid), command, **options), detached=detach)
 
 
 @task(
@@ -163,6 +146,8 @@ def run(
     name: str | None = None,
     label: str | None = None,
     wait: bool = False,
+    devices: str | None = None,
+    grid: list[str] | None = None,
     command: Sequence[str] = (),
 ) -> int:
     """Launch, train and remove, recovering from reclaims.
@@ -170,18 +155,20 @@ def run(
     Anything after `--` replaces the inventory's `job.command`. If this process dies, the same command
     takes the run up again. A reclaimed machine is replaced only while this process is awake.
     """
-    ended = project.run(
-        command,
-        wait=not detach,
-        resume=resume,
-        new_code=new_code,
-        keep=keep,
-        preflight=not no_preflight,
-        reclaim_after=reclaim_after,
-        wait_for_capacity=wait,
-        label=label,
-    )
-    return _finish(ended)
+    options: dict[str, Any] = {
+        "wait": not detach,
+        "resume": resume,
+        "new_code": new_code,
+        "keep": keep,
+        "preflight": not no_preflight,
+        "reclaim_after": reclaim_after,
+        "wait_for_capacity": wait,
+        "label": label,
+        "devices": devices,
+    }
+    if grid or (resume and project.find_grid(resume)):
+        return _finish_grid(project.run_grid(_values(grid), command, **options), detached=detach)
+    return _finish(project.run(command, **options))
 
 
 @task(takes_command=True, minutes="The time limit.")

@@ -59,8 +59,8 @@ class EventPrinter:
                 grids.show_detached(trials, cluster)
             case events.RunDetached(run, cluster):
                 runs.show_detached(run, cluster)
-            case events.RunResumable(run):
-                output.say(f"Continue later with: {runs.resume_command(run.read(), on_new_machines=True)}")
+            case events.RunResumable(run, grid):
+                output.say(f"Continue later with: {runs.resume_command(run.read(), True, grid)}")
             case events.RunFetched(run):
                 output.say(f"Fetched run {run.id} ({run.read().status}) into {short_path(run.folder)}")
             case events.ClusterKept(cluster, requested):

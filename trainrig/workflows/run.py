@@ -13,6 +13,7 @@ from trainrig.cluster.select import cluster_named, launch_inventory
 from trainrig.context import Context
 from trainrig.events import Event, JobStarted
 from trainrig.jobs.claim import approve_run, claim_run
+from trainrig.jobs.grid_workload import GridRun
 from trainrig.jobs.lifecycle import LaunchOptions, acquire_cluster
 from trainrig.jobs.recover import train_with_recovery
 from trainrig.jobs.spec import JobOptions
@@ -25,20 +26,21 @@ _REHEARSED_NOTICE_SECONDS = 30
 
 def run(
     context: Context, options: JobOptions, launch: LaunchOptions, reclaim_after: float | None = None
-) -> tuple[RunFolder, RunOutcome]:
+) -> tuple[list[RunFolder], RunOutcome]:
+    """Returns the run, or a grid's."""
     inventory = launch_inventory(context)
     if reclaim_after is not None:
         context = _with_rehearsed_reclaim(context, inventory, reclaim_after)
     approved = approve_run(context, inventory, options, launch.preflight)
     with claim_run(context, approved) as claimed:  # on exit: release the claim
-        job = SingleRun(claimed)
+        job = GridRun(claimed) if claimed.claim.grid else SingleRun(claimed)
         if claimed.plan is None and not claimed.keep_claim:
             # An earlier process removed the machines, and died before it could report how the run ended.
-            return claimed.run, job.await_last_attempt(context)
+            return claimed.runs, job.await_last_attempt(context)
         with acquire_cluster(
             context, claimed, launch, job.forecast
         ) as cluster:  # on exit: fetch, then tear down
-            return claimed.run, train_with_recovery(context, job, cluster)
+            return claimed.runs, train_with_recovery(context, job, cluster)
 
 
 def _with_rehearsed_reclaim(context: Context, inventory: Inventory, seconds: float) -> Context:

@@ -1,0 +1,127 @@
+"""`run --grid` on the stand-in clouds."""
+
+import json
+import signal
+
+import pytest
+
+from tests.support.rehearsal import eventually
+from trainrig.results.runs import run_folder
+
+TRIAL = """
+import os, sys, time
+notes, name = sys.argv[1:]
+out = os.environ["TRAINRIG_OUTPUT"]
+def note(word):
+    with open(f"{notes}/{word}", "a") as file:
+        file.write(name + "\\n")
+if os.path.exists(f"{out}/half"):
+    note("resumed")
+else:
+    open(f"{out}/half", "w").write(name)
+note("started")
+while not os.path.exists(f"{notes}/gate-{name}"):
+    time.sleep(0.02)
+open(f"{out}/metrics.jsonl", "w").write('{"loss": %s}' % name)
+note("ended")
+sys.exit(3 if name == "2" else 0)
+"""
+
+
+class Sweep:
+    def __init__(self, spot):
+        self.spot, self.rig = spot, spot.rig
+        self.rig.write("trial.py", TRIAL)
+
+    def start(self, count, *flags):
+        values = ",".join(map(str, range(1, count + 1)))
+        command = "python", "trial.py", self.rig.folder, "{n}"
+        return self.rig.start("run", "--rehearse", *flags, "--grid", f"n={values}", "--", *command)
+
+    def noted(self, word):
+        path = self.rig.folder / word
+        return path.read_text().split() if path.exists() else []
+
+    def open(self, *names):
+        for name in names:
+            (self.rig.folder / f"gate-{name}").touch()
+
+    def trials(self):
+        return [json.loads(path.read_text()) for path in sorted(self.rig.project.glob("runs/2*/run.json"))]
+
+    def running(self, count, not_on=()):
+        """Once that many run, and each has its first save here."""
+
+        def found():
+            going = [t for t in self.trials() if t["status"] == "running"]
+            going = [t for t in going if t["attempts"][-1]["machines"][0] not in not_on]
+            saved = [t for t in going if run_folder(self.rig.project, t["id"]).output.safe_checkpoint()]
+            return len(saved) == count and [t["params"]["n"] for t in saved]
+
+        return eventually(found, 180)
+
+
+@pytest.fixture
+def sweep(spot):
+    return Sweep(spot)
+
+
+@pytest.mark.parametrize("provider", ["aws", pytest.param("alibaba", marks=pytest.mark.chaos)])
+@pytest.mark.parametrize("storage", [False, pytest.param(True, marks=pytest.mark.chaos)])
+def test_two_reclaims_and_a_killed_controller_end_every_trial_once(rig, spot, sweep, provider, storage):
+    spot.inventory(provider, {"count": 2}, storage=storage)
+    running = sweep.start(7)
+    sweep.open(*sweep.running(2))
+    running.shows("[2/7]")
+    interrupted, lost = sweep.running(2), [spot.machine(0), spot.machine(1)]
+    spot.reclaim(notice=20, rank=1)
+
+    assert sweep.running(2, not_on=lost) == interrupted
+    running.kill()
+    sweep.open(*interrupted)
+    eventually(lambda: len(sweep.noted("ended")) == 4)  # The queues go on without it.
+    assert "another command" in sweep.start(6).ends(1).text
+    running = sweep.start(7).shows("Taking up grid").shows("[4/7]")
+    last, lost = sweep.running(2), [*lost, spot.machine(0), spot.machine(1)]
+    spot.reclaim(rank=0)
+
+    assert sweep.running(2, not_on=lost) == last
+    sweep.open(*range(1, 8))
+    assert "1 of 7 trials failed" in running.ends(3).text
+    assert sorted(sweep.noted("ended")) == list("1234567")
+    assert (
+        sorted(sweep.noted("resumed")) == sorted([*interrupted, *last]) and len(sweep.noted("started")) == 11
+    )
+    trials = sweep.trials()
+    assert [t["status"] for t in trials] == ["succeeded", "failed", *["succeeded"] * 5]
+    assert all(t["fetched"] and not t["managed"] for t in trials)
+    spot.assert_empty()
+    (bill,) = rig("costs", "--json").json["costs"]
+    assert 0 < sum(t["cost"]["amount"] for t in trials) < bill["amount"]
+
+
+def test_a_grid_that_is_taken_down_resumes_on_new_machines(rig, spot, sweep):
+    spot.inventory("tpu")
+    sweep.open(1)
+    running = sweep.start(4).shows("[1/4]")
+    sweep.running(1)
+    assert "Repeat this `run` command" in running.signal(signal.SIGINT).ends(130).text
+    rig("down", "--yes")
+    assert [t["status"] for t in sweep.trials()] == ["succeeded", *["stopped"] * 3]
+    sweep.open(2, 3, 4)
+    ended = rig("run", "--rehearse", "--resume", sweep.trials()[0]["grid"], "--json", code=3)
+    assert [run["params"]["n"] for run in ended.json["runs"]] == ["1", "3", "4", "2"]
+    assert (sweep.noted("ended"), sweep.noted("resumed")) == (list("1234"), ["2"])
+    spot.assert_empty()
+
+
+def test_the_deadline_ends_the_whole_grid_and_starts_no_further_trial(rig, spot, sweep):
+    spot.inventory(limits={"lifetime": "1h"})
+    running = sweep.start(3)
+    sweep.running(1)
+    (home,) = spot.cloud.homes(spot.machine())
+    deadline = home / ".trainrig/deadline"
+    deadline.write_text(str(int(deadline.read_text()) - 3400))
+    assert "Unfinished: 3 trials. Continue with: fab run" in running.ends(143).text
+    assert [t["status"] for t in sweep.trials()] == ["deadline"] * 3 and sweep.noted("started") == ["1"]
+    spot.assert_empty()
