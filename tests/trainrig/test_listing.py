@@ -51,6 +51,15 @@ def test_an_unknown_metric_is_refused_but_best_needs_none(project):
     assert [s.ranked_by for s in summarise(choose_runs(project, ["e"]), BEST)] == [None]
 
 
+def test_best_breaks_ties_and_passes_over_logged_settings(tmp_path):
+    for name, loss, seed in (("a", 0.1, 2), ("b", 0.2, 1)):
+        past_run(tmp_path / "tied", name, {"accuracy": [1], "loss": [loss]})
+        past_run(
+            tmp_path / "own", name, {"lr": [seed], "seed": [seed], "value": [loss]}, params={"seed": "1"}
+        )
+    assert order(tmp_path / "tied", BEST) == order(tmp_path / "own", BEST) == "ab"
+
+
 def test_which_way_a_metric_goes():
     higher = "acc val_sparse_top_k_categorical_accuracy eval/mAP50 AUC f1_score mean_iou episode_return r2"
     lower = (

@@ -110,8 +110,7 @@ def _spec(
 
 def resumed_spec(context: Context, inventory: Inventory, run: RunFolder, options: JobOptions) -> JobSpec:
     """The run's own code, stack and job, unless the user asked for new ones."""
-    if (record := run.read()).discarded:
-        raise TrainrigError(f"The results of run {run.id} were discarded.", "Start a new run.")
+    _refuse_if_discarded(record := run.read())
     code = None if options.new_code else load_code(run, context.project)
     if code and record.inventory:
         then = Inventory.model_validate(record.inventory)
@@ -132,12 +131,18 @@ def resumed_spec(context: Context, inventory: Inventory, run: RunFolder, options
     return _spec(read_workspace(context, inventory, code), command, options, record.params)
 
 
+def _refuse_if_discarded(record: RunRecord) -> None:
+    if record.discarded:
+        raise TrainrigError(f"The results of run {record.id} were discarded.", "Start a new run.")
+
+
 def save_spec(
     context: Context, spec: JobSpec, run: RunFolder | None, new_code: bool
 ) -> tuple[RunFolder, JobSpec]:
     """Creates the run or reopens it. The spec that is returned reads its code from the run's snapshot."""
     earlier = linked_as_latest(context.project)
     run = run or create_run(context.project, RunRecord(new_run_id(), list(spec.command)))
+    _refuse_if_discarded(run.read())
     git = None
     if new_code or not (run.private / "code.json").exists():
         with ThreadPoolExecutor(1) as pool:

@@ -9,6 +9,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +21,7 @@ from trainrig.formats import money
 from trainrig.results.metrics import NOT_RESULTS, find_sources, last_values, numbers_in
 from trainrig.results.record import GitState, RunRecord, Status
 from trainrig.results.report import result_of
-from trainrig.results.runs import RunFolder, all_runs, find_run, readable_records
+from trainrig.results.runs import RunFolder, all_runs, find_run, readable_records, run_folder
 
 BEST = "best"
 """As a `sort`: by the most fitting metric that the runs share, with those that succeeded first."""
@@ -64,21 +65,20 @@ def summarise(runs: Iterable[RunFolder], sort: str | None = None, reverse: bool 
     """The latest first, or the best first by the metric `sort`. Runs that lack it, or have NaN, come last."""
     summaries = [_summary(run, record) for run in runs if (record := run.try_read())]
     summaries.sort(key=lambda summary: summary.started_at, reverse=not reverse)
-    metric = next(iter(leading_metrics(summaries)), None) if sort == BEST else sort
+    by = leading_metrics(summaries)[:2] if sort == BEST else [sort] if sort else []
     known = {name for summary in summaries for name in summary.metrics}
-    if metric and summaries and metric not in known:
-        raise TrainrigError(f"No run has the metric '{metric}'.", did_you_mean(metric, sorted(known)[:50]))
-    if metric:
-        sign = -1 if higher_is_better(metric) != reverse else 1
-
-        def rank(summary: RunSummary) -> tuple[bool, float]:
-            value = summary.metrics.get(metric, math.nan)
-            return (True, 0) if math.isnan(value) else (False, sign * value)
-
-        summaries = [replace(summary, ranked_by=metric) for summary in sorted(summaries, key=rank)]
+    if by and summaries and by[0] not in known:
+        raise TrainrigError(f"No run has the metric '{by[0]}'.", did_you_mean(by[0], sorted(known)[:50]))
+    for metric in reversed(by):  # The second only breaks ties.
+        summaries.sort(key=partial(_rank, metric, -1 if higher_is_better(metric) != reverse else 1))
     if sort == BEST:
         summaries.sort(key=lambda summary: (summary.status is Status.SUCCEEDED) == reverse)
-    return summaries
+    return [replace(summary, ranked_by=by[0]) for summary in summaries] if by else summaries
+
+
+def _rank(metric: str, sign: int, summary: RunSummary) -> tuple[bool, float]:
+    value = summary.metrics.get(metric, math.nan)
+    return (True, 0) if math.isnan(value) else (False, sign * value)
 
 
 def higher_is_better(metric: str) -> bool:
@@ -95,6 +95,7 @@ def leading_metrics(summaries: Sequence[RunSummary]) -> list[str]:
         is_rare, is_held_out = counts[name] * 2 < most, bool(_HELD_OUT.search(_words(name)))
         return (
             name != first,
+            name in settings,
             not _is_goal(name),
             is_rare,
             not is_held_out,
@@ -102,6 +103,7 @@ def leading_metrics(summaries: Sequence[RunSummary]) -> list[str]:
             not higher_is_better(name),
         )
 
+    settings = {"lr", "learning_rate", *(name for summary in summaries for name in summary.params)}
     most, first = max(counts.values(), default=0), summaries[0].ranked_by if summaries else None
     return sorted({*counts, *filter(None, [first])}, key=lambda name: (rank(name), -counts[name], name))
 
@@ -115,19 +117,18 @@ def cost_text(summary: RunSummary) -> str:
 
 def choose_runs(project: Path, names: Sequence[str]) -> list[RunFolder]:
     """Each name is a run's, a grid's id or a label. With none, every run."""
-    chosen: list[RunFolder] = []
-    records: list[tuple[RunFolder, RunRecord]] = []
-    for name in names:
-        records = records or list(readable_records(project))
-        named = [run for run, record in records if name in (record.id, record.grid, record.label)]
-        chosen += named or [_find_one(project, name)]
-    return list(dict.fromkeys(chosen)) if names else all_runs(project)
+    if not names:
+        return all_runs(project)
+    records = cache(lambda: list(readable_records(project)))
 
+    def named(name: str) -> list[RunFolder]:
+        if not name:  # An empty shell variable must not stand for the latest run.
+            raise NoSuchRun("A run's name is empty.", "`trainrig runs` lists the runs.")
+        is_id = (record := run_folder(project, name).try_read()) is not None and record.id == name
+        group = [] if is_id else [run for run, each in records() if name in (each.grid, each.label)]
+        return group or [find_run(project, name)]
 
-def _find_one(project: Path, name: str) -> RunFolder:
-    if not name:  # An empty shell variable must not stand for the latest run.
-        raise NoSuchRun("A run's name is empty.", "`trainrig runs` lists the runs.")
-    return find_run(project, name)
+    return list(dict.fromkeys(run for name in names for run in named(name)))
 
 
 def _words(name: str) -> str:

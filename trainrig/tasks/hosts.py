@@ -92,6 +92,7 @@ def pull(
             output.error(problem)
         status, fetched = each.status, each.record.fetched
         extent = "complete" if fetched else "as far as they could be fetched"
+        extent = "less those that were discarded" if each.record.discarded else extent
         output.say(f"Run {each.id} ({status}): results in {short_path(each.folder)}, {extent}")
         reports.append({"id": each.id, "status": status, "fetched": fetched, "folder": each.folder})
     output.report_json({"runs": reports})
