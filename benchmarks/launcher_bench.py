@@ -59,6 +59,7 @@ class Bench:
 
     def measure(self, command: Sequence[str | Path], cwd: Path | None = None) -> Measured:
         env = {**os.environ, "TRAINRIG_HOME": str(self.folder / "state")}
+        env.pop("PYTHONDONTWRITEBYTECODE", None)  # Users' tools have their bytecode.
         with tempfile.TemporaryFile() as log:
             began = time.perf_counter()
             process = subprocess.Popen(
