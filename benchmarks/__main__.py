@@ -7,6 +7,7 @@ import sys
 TAKES_DATA = {
     "launcher_speed": False,
     "launcher_scale": False,
+    "grid_speed": False,
     "snapshot_cost": False,
     "report_memory": False,
     "spot_replay": False,

@@ -30,3 +30,12 @@ def test_spot_run(rig, spot):
     assert re.findall(r"step (\d+), loss", before)[-1] == after.split()[0]
     assert float(re.search(r"step 3000, loss (\S+),", after)[1]) < 0.01
     spot.assert_empty()
+
+
+def test_optuna_search(rig):
+    take(rig, "optuna")
+    said = rig("search.py", program="python").stdout
+    runs = rig("runs", "--sort", "val_loss", "--json").json["runs"]
+    assert [run["status"] for run in runs] == ["succeeded"] * 8 and not rig.clusters()
+    assert f"Best: {{'lr': {runs[0]['params']['lr']}, " in said
+    assert runs[0]["command"][-4:] == ["--lr", runs[0]["params"]["lr"], "--batch", runs[0]["params"]["batch"]]

@@ -122,6 +122,7 @@ def test_the_deadline_ends_the_whole_grid_and_starts_no_further_trial(rig, spot,
     (home,) = spot.cloud.homes(spot.machine())
     deadline = home / ".trainrig/deadline"
     deadline.write_text(str(int(deadline.read_text()) - 3400))
-    assert "Unfinished: 3 trials. Continue with: fab run" in running.ends(143).text
+    assert "Unfinished: 3 trials" in running.ends(143).text
+    assert f"run --provider aws --rehearse --resume {sweep.trials()[0]['grid']}\n" in running.text
     assert [t["status"] for t in sweep.trials()] == ["deadline"] * 3 and sweep.noted("started") == ["1"]
     spot.assert_empty()

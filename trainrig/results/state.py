@@ -88,7 +88,7 @@ def abort(record: RunRecord) -> None:
 
 
 def revive(record: RunRecord) -> None:
-    _move(record, Trigger.REVIVE, _active(record.attempts[-1]))
+    _move(record, Trigger.REVIVE, _active(record.attempts[-1]) if record.attempts else Status.RUNNING)
 
 
 def abandon(record: RunRecord) -> None:
