@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import TypeVar
 
 from inventories.errors import TrainrigError
@@ -13,13 +14,8 @@ T = TypeVar("T")
 R = TypeVar("R")
 
 
-def gather(
-    work: Callable[[T], R], items: Sequence[T], meanwhile: Callable[[], object] | None = None
-) -> list[R | Exception]:
-    """Each item's result or exception, in order. Ctrl-C does not wait for the threads.
-
-    This thread calls `meanwhile` before it waits.
-    """
+def gather(work: Callable[[T], R], items: Sequence[T]) -> list[R | Exception]:
+    """Each item's result or exception, in order. Ctrl-C does not wait for the threads."""
     results: dict[int, R | Exception] = {}
 
     def run(index: int) -> None:
@@ -31,20 +27,33 @@ def gather(
     threads = [threading.Thread(target=run, args=[index], daemon=True) for index in range(len(items))]
     for thread in threads:
         thread.start()
-    if meanwhile:
-        meanwhile()
     for thread in threads:
         thread.join()
     return [results[index] for index in range(len(items))]
 
 
-def on_each(
-    work: Callable[[T], R], items: Sequence[T], meanwhile: Callable[[], object] | None = None
-) -> list[R]:
+def on_each(work: Callable[[T], R], items: Sequence[T]) -> list[R]:
     """Wait for all, then raise one error that carries every failure."""
-    results = gather(work, items, meanwhile)
+    results = gather(work, items)
     raise_failures([result for result in results if isinstance(result, Exception)])
     return [result for result in results if not isinstance(result, Exception)]
+
+
+@contextmanager
+def in_background(work: Callable[[], object]) -> Iterator[None]:
+    """Runs `work` beside the block, whose end waits for it and raises its error. Ctrl-C does not wait."""
+    failures: list[Exception] = []
+
+    def run() -> None:
+        try:
+            work()
+        except Exception as error:
+            failures.append(error)
+
+    (thread := threading.Thread(target=run, daemon=True)).start()
+    yield
+    thread.join()
+    raise_failures(failures)
 
 
 def raise_failures(failures: Sequence[Exception]) -> None:

@@ -21,13 +21,16 @@ def main() -> None:
     signal.signal(signal.SIGALRM, lambda *_: channel.heartbeat())
     signal.signal(signal.SIGTERM, lambda *_: sys.exit())
     try:
+        if _answer_next(channel) == "facts.describe":
+            import_module(f"{__package__}.jobs")  # The likely next request, while the laptop is busy.
         while True:
             _answer_next(channel)
     except EOFError:
         os._exit(0)
 
 
-def _answer_next(channel: Channel) -> None:
+def _answer_next(channel: Channel) -> str:
+    """Returns the name of the function that was called."""
     request = channel.next_request()
     signal.setitimer(signal.ITIMER_REAL, _HEARTBEAT_SECONDS, _HEARTBEAT_SECONDS)
     module, name = request["call"].split(".")
@@ -41,3 +44,4 @@ def _answer_next(channel: Channel) -> None:
         pass
     signal.setitimer(signal.ITIMER_REAL, 0)
     channel.send(reply)
+    return f"{module}.{name}"

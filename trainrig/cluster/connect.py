@@ -8,7 +8,6 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Literal, TypeVar
 
-from images import rendering
 from inventories.retry import Backoff, retry
 from inventories.vocabulary import Host
 from provision.cluster import Cluster
@@ -137,7 +136,7 @@ class ConnectionGroup:
         return self.info[session]
 
     def gather_all_facts(self) -> None:
-        on_each(self.gather_facts, self.sessions, meanwhile=rendering.preload)
+        self.each(self.gather_facts)
 
     def run_command(
         self,

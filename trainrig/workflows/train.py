@@ -4,19 +4,15 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from images import rendering
 from inventories.schema import Inventory
+from remote.parallel import in_background
 from trainrig.cluster.connect import ConnectionGroup
 from trainrig.cluster.select import TargetHosts, current_inventory, find_hosts
 from trainrig.cluster.workspace import confirm_large_upload
 from trainrig.context import Context
-from trainrig.jobs.finalise import detach, detach_on_interrupt, wait_and_finalise
-from trainrig.jobs.follow import FollowOptions
-from trainrig.jobs.host_jobs import card_requests
-from trainrig.jobs.interactive import interact, own_terminal
 from trainrig.jobs.keras import with_profile
-from trainrig.jobs.resume import choose_job
-from trainrig.jobs.spec import JobOptions, save_spec
-from trainrig.jobs.submit import refuse_if_busy, submit
+from trainrig.jobs.spec import JobOptions, new_spec, save_spec
 from trainrig.results.outcome import RunOutcome
 from trainrig.results.runs import RunFolder
 
@@ -30,10 +26,22 @@ def train_on(
     context: Context, target: TargetHosts, inventory: Inventory, options: JobOptions
 ) -> tuple[RunFolder, RunOutcome]:
     context = replace(context, rehearse=target.rehearsal)
-    spec, resumed = choose_job(context, inventory, options)
+    if options.resume:
+        from trainrig.jobs.resume import choose_job
+
+        spec, resumed = choose_job(context, inventory, options)
+    else:
+        spec, resumed = new_spec(context, inventory, options), None
     spec = with_profile(spec) if options.profile else spec
     with ConnectionGroup(context, target) as group:
-        group.gather_all_facts()
+        with in_background(group.gather_all_facts):  # Logging in takes about as long as these imports.
+            from trainrig.jobs.finalise import detach, detach_on_interrupt, wait_and_finalise
+            from trainrig.jobs.follow import FollowOptions
+            from trainrig.jobs.host_jobs import card_requests
+            from trainrig.jobs.interactive import interact, own_terminal
+            from trainrig.jobs.submit import refuse_if_busy, submit
+
+            rendering.preload()
         if not any(request.count for request in card_requests(group, spec).values()) and not spec.queue:
             refuse_if_busy(group, may_queue=True)
         confirm_large_upload(context, spec.workspace.code, group)
