@@ -6,11 +6,12 @@ import sys
 import zlib
 
 
-def unpack(folder: str) -> None:
+def unpack_and_serve(entry: str) -> None:
     if sys.hexversion < 0x03080000:
         sys.exit("trainrig needs Python 3.8 or later as python3, and found " + sys.version.split()[0])
     bundle = sys.stdin.buffer.read(int(sys.stdin.buffer.readline()))
     os.makedirs(os.path.expanduser("~/.trainrig"), mode=0o700, exist_ok=True)
+    folder = os.path.dirname(entry)
     partial = folder + "." + os.urandom(4).hex()
     for name, content in marshal.loads(zlib.decompress(bundle)):
         os.makedirs(os.path.dirname(partial + "/" + name), exist_ok=True)
@@ -23,10 +24,10 @@ def unpack(folder: str) -> None:
         import shutil
 
         shutil.rmtree(partial)
+    with open(entry, "rb") as source:
+        program = source.read()
+    exec(program, {"__name__": "__main__", "__file__": entry})
 
 
 if __name__ == "__main__":
-    unpack(os.path.dirname(__file__))  # The command has set it to the place of `entry.py`.
-    with open(__file__, "rb") as entry:
-        program = entry.read()
-    exec(program)
+    unpack_and_serve(__file__)  # The command has set it to the place of `entry.py`.
