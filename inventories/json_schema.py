@@ -28,6 +28,7 @@ DESCRIPTIONS = {
     "machines.on_demand_fallback": "Allow on-demand once every spot offer has been refused.",
     "machines.max_price": "The most to pay for one machine-hour.",
     "machines.price": "The price of a machine-hour, where the cloud gives none.",
+    "machines.traffic_price": "The price of a GB copied to your computer, if not the list price.",
     "machines.disk_gb": "The size of the root disk.",
     "machines.image": "An image of your own.",
     "machines.subnet": "A subnet of your own.",

@@ -44,6 +44,7 @@ class Machines(Section):
     on_demand_fallback: bool = False
     max_price: f.Money | None = None
     price: f.Money | None = None
+    traffic_price: f.Money | None = None
     disk_gb: Annotated[int, Field(ge=20, le=16384)] = 100
     image: f.Text | None = None
     subnet: f.Text | None = None

@@ -41,3 +41,8 @@ def budget_left(cluster: Cluster) -> float | None:
     """None without a budget."""
     budget, spent = cluster.inventory.limits.budget, cluster.cost_at_ceiling()
     return None if budget is None else max(0, budget - (budget if spent is None else spent))
+
+
+def affordable_until(cluster: Cluster, spent: float | None) -> float:
+    """When the budget runs out, if its machines cost their ceiling from now on."""
+    return cluster.now() + (seconds_bought(cluster.offer, cluster.inventory, spent) if cluster.offer else 0)

@@ -16,6 +16,11 @@ from provision.resources import Kind
 Phase = Literal["launching", "up", "going down"]
 
 
+def stop_margin(lifetime: float) -> float:
+    """How long before the deadline a job is asked to save."""
+    return min(600, max(10, lifetime / 10))
+
+
 @dataclass(frozen=True)
 class Rental:
     """A stretch of time for which `count` machines were paid at the offer's prices."""
@@ -26,6 +31,20 @@ class Rental:
     end: float | None = None
     why_ended: str | None = None
     """"reclaimed", "moved", "gone", "failed" or "down"."""
+    average_price: float = 0
+    settled_to: float = 0
+    """Up to this time a machine's price was `average_price`, by the cloud's price history."""
+
+
+@dataclass(frozen=True)
+class Transfer:
+    """What one command copied from the cluster, or from its bucket, to this computer."""
+
+    name: str
+    at: float
+    """Of its last bytes."""
+    size: int
+    cost: float
 
 
 @dataclass(frozen=True)
@@ -87,6 +106,7 @@ class Cluster:
     clock_offset: float = 0
     """The cloud's clock minus this computer's."""
     rentals: tuple[Rental, ...] = ()
+    transfers: tuple[Transfer, ...] = ()
     exposed_host_keys: tuple[str, ...] = ()
     """Names of the hosts whose pinned key travelled in user data, and is still to be replaced."""
     image: str | None = None
@@ -162,15 +182,27 @@ class Cluster:
     def seconds_left(self) -> float | None:
         return None if self.deadline is None else max(0, self.deadline - self.now())
 
+    def deadline_margin(self) -> float:
+        return stop_margin((self.deadline or 0) - self.launched_at)
+
     def cost(self, since: float = 0) -> float | None:
-        """The estimate so far, disks included, in the offer's currency. None if a price is unknown."""
+        """The estimate so far, with disks and traffic, in the offer's currency. None without a price."""
         return self._total(lambda offer: offer.price, since)
 
     def on_demand_cost(self, since: float = 0) -> float | None:
-        return self._total(lambda offer: offer.on_demand_price, since)
+        return self._total(lambda offer: offer.on_demand_price, since, settled=False)
+
+    def traffic_cost(self, since: float = 0) -> float:
+        return sum(transfer.cost for transfer in self.transfers if transfer.at >= since)
+
+    def with_traffic(self, name: str, size: int) -> Cluster:
+        earlier = next((t for t in self.transfers if t.name == name), Transfer(name, 0, 0, 0))
+        cost = size / 1e9 * (self.offer.traffic_price if self.offer else 0)
+        total = Transfer(name, self.now(), earlier.size + size, earlier.cost + cost)
+        return replace(self, transfers=(*(t for t in self.transfers if t.name != name), total))
 
     def cost_at_ceiling(self) -> float | None:
-        """The most that can have been spent. Budgets count this, because spot prices move."""
+        """The most that can have been spent. Budgets count this: the ceiling, where no price is settled."""
         return self._total(lambda offer: offer.ceiling, 0)
 
     def with_rental_ended(self, why: str) -> Cluster:
@@ -180,11 +212,17 @@ class Cluster:
     def _end(self, rental: Rental) -> float:
         return rental.end or min(self.now(), self.deadline or self.now())
 
-    def _total(self, price_of: Callable[[Offer], float | None], since: float) -> float | None:
-        total = 0.0
+    def _total(
+        self, price_of: Callable[[Offer], float | None], since: float, settled: bool = True
+    ) -> float | None:
+        total = self.traffic_cost(since)
         for rental in self.rentals:
             if (price := price_of(rental.offer)) is None:
                 return None
-            hours = max(0, self._end(rental) - max(rental.start, since)) / 3600
-            total += hours * rental.count * (price + rental.offer.disk_price)
+            start, end = max(rental.start, since), self._end(rental)
+            seconds, known = max(0, end - start), max(0, min(end, rental.settled_to) - start) * settled
+            each = (
+                known * rental.average_price + (seconds - known) * price + seconds * rental.offer.disk_price
+            )
+            total += rental.count * each / 3600
         return total

@@ -3,15 +3,20 @@
 from __future__ import annotations
 
 import math
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
 from inventories.durations import format_duration
 from provision import ledger
-from provision.budget import seconds_bought
+from provision.budget import affordable_until
+from provision.charges import settle
 from provision.client import connect_to
 from provision.cluster import Cluster
-from provision.errors import OverLimit, ProvisionError
+from provision.errors import OverLimit, ProvisionError, Refused
+
+# A cloud's release time is rounded up, and leaves room for retries.
+_RELEASE_ALLOWANCE = 240
 
 
 def extend(cluster: Cluster, seconds: float) -> Cluster:
@@ -28,7 +33,11 @@ def extend(cluster: Cluster, seconds: float) -> Cluster:
     deadline = math.ceil((cluster.deadline + seconds) / step) * step
     if deadline <= cluster.now():
         raise OverLimit("That deadline has already passed.", "To end the cluster now, run `trainrig down`.")
-    affordable = cluster.now() + seconds_bought(cluster.offer, cluster.inventory, cluster.cost_at_ceiling())
+    settled = cluster
+    if cluster.inventory.limits.budget is not None:
+        with suppress(Refused):  # Then the time so far counts at the ceiling.
+            settled = settle(cluster, client)
+    affordable = affordable_until(cluster, settled.cost_at_ceiling())
     if max(deadline, cluster.now() + cluster.offer.shortest_rental) > affordable:
         raise OverLimit(
             f"The budget of {cluster.inventory.limits.budget:g} {cluster.offer.currency} allows at most "
@@ -37,4 +46,40 @@ def extend(cluster: Cluster, seconds: float) -> Cluster:
         )
     for machine in machines:
         client.retry(partial(client.cloud.move_deadline, machine, deadline, cluster.now()))
-    return ledger.update_unless_going_down(cluster, lambda current: replace(current, deadline=deadline))
+    return ledger.update_unless_going_down(cluster, lambda current: _with_deadline(current, deadline))
+
+
+def can_hold(cluster: Cluster, deadline: float) -> bool:
+    """Told of a nearer deadline, the cloud would release the machines later than that."""
+    shortest = cluster.offer.shortest_rental if cluster.offer else 0
+    return not shortest or deadline > cluster.now() + shortest + _RELEASE_ALLOWANCE
+
+
+def rounded_down(cluster: Cluster, deadline: float) -> float:
+    """A cloud that holds deadlines does so to the minute."""
+    return deadline // 60 * 60 if cluster.offer and cluster.offer.shortest_rental else deadline
+
+
+def tell_cloud(cluster: Cluster, deadline: float) -> None:
+    """Only a cloud with a shortest rental holds deadlines, and the others are not asked."""
+    if cluster.offer and cluster.offer.shortest_rental:
+        client = connect_to(cluster)
+        for machine in (m for m in client.machines_of(cluster).values() if m.state == "running"):
+            client.retry(partial(client.cloud.move_deadline, machine, deadline, cluster.now()), attempts=3)
+
+
+def record(seen: Cluster, deadline: float) -> Cluster | None:
+    """None, and no change, if another command has changed the machines or their deadline since `seen`."""
+
+    def is_as_seen(current: Cluster, held: float | None) -> bool:
+        return (current.slots, current.deadline, current.replacement) == (seen.slots, held, None)
+
+    moved = ledger.update_unless_going_down(
+        seen, lambda c: _with_deadline(c, deadline) if is_as_seen(c, seen.deadline) else c
+    )
+    return moved if is_as_seen(moved, deadline) else None
+
+
+def _with_deadline(cluster: Cluster, deadline: float) -> Cluster:
+    """A deadline that comes nearer leaves the lifetime as it was."""
+    return replace(cluster, deadline=deadline, expires_at=max(deadline, cluster.lifetime_end() or 0))

@@ -32,6 +32,8 @@ class Offer:
     """The most that `price` can rise to."""
     disk_price: float = 0
     """What the disk and the public address add."""
+    traffic_price: float = 0
+    """Of a GB that is copied to this computer."""
     currency: str = "USD"
     ubuntu: str | None = None
     """The release that will boot, such as "24.04". Unknown for the user's own image or machine."""

@@ -18,6 +18,7 @@ from provision.ingress import check_ingress
 from provision.offers import Offer, rank
 from provision.settings import check_bucket_access
 from provision.timeouts import in_each_region
+from provision.traffic import list_price
 
 
 @dataclass(frozen=True)
@@ -120,7 +121,11 @@ def _priced(offer: Offer, inventory: Inventory, client: ProviderClient) -> Offer
     is_fallback = offer.market == "on-demand" and (machines.spot or machines.preemptible)
     if offer.price is None and not is_fallback:
         offer = replace(offer, price=machines.price)
-    return replace(offer, ceiling=price_ceiling(offer, inventory, client.provider.traits))
+    traffic = (
+        list_price(inventory.provider, offer) if machines.traffic_price is None else machines.traffic_price
+    )
+    ceiling = price_ceiling(offer, inventory, client.provider.traits)
+    return replace(offer, ceiling=ceiling, traffic_price=traffic)
 
 
 def _within_max_price(offers: list[Offer], inventory: Inventory, note: Report) -> list[Offer]:

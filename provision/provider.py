@@ -169,6 +169,14 @@ class KeepsHistory(Protocol):
 
 
 @runtime_checkable
+class HasPriceHistory(Protocol):
+    """A cloud whose spot prices move, and which tells what they were."""
+
+    def spot_prices(self, offer: Offer, start: float, end: float) -> list[tuple[float, float]]:
+        """Times and prices, from the one that held at `start`."""
+
+
+@runtime_checkable
 class PublishesHostKeys(Protocol):
     """A cloud that is asked separately for the keys that a machine made itself."""
 

@@ -47,6 +47,7 @@ class Session:
         self._connection = connection or Connection(host, options)
         self.on_outage: Callable[[], object] = lambda: None
         """Called before each retry. It raises to give up."""
+        self.on_received: Callable[[int], object] = lambda size: None
         self._channel: paramiko.Channel | None = None
         self._unread = bytearray()
         self._banner_seen = False
@@ -57,7 +58,7 @@ class Session:
 
     def sibling(self) -> Session:
         other = Session(self.host, self.options, self.connection)
-        other.on_outage = self.on_outage
+        other.on_outage, other.on_received = self.on_outage, self.on_received
         return other
 
     def call(self, function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
@@ -210,6 +211,7 @@ class Session:
             self._explain_if_agent_ended()
             raise
         self._unread += data
+        self.on_received(len(data))
 
     def _explain_if_agent_ended(self) -> None:
         channel = self._channel

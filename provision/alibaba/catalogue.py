@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from datetime import datetime, timezone
 
 from inventories.errors import did_you_mean
 from inventories.schema import Machines
@@ -103,6 +104,33 @@ def offers(api: Api, region: str, machines: Machines, note: Report) -> list[Offe
             note(f"{name} is out of stock in {region}.{_successor(name)}")
         found += [_priced(api, offer, image, machines.disk_gb, note) for offer in of_type]
     return found
+
+
+def price_history(api: Api, offer: Offer, start: float, end: float) -> list[tuple[float, float]]:
+    """Only prices from within the span are listed, so it starts early. It may be 30 days at most."""
+    span = max(start - 3 * 3600, end - 29 * 86400), end
+    first, last = (datetime.fromtimestamp(t, timezone.utc).strftime("%Y-%m-%dT%H:%M:%SZ") for t in span)
+    found: list[Json] = []
+    offset = 0
+    while True:
+        body = api.call(
+            offer.region,
+            "ecs:DescribeSpotPriceHistory",
+            InstanceType=offer.instance_type,
+            ZoneId=offer.zone,
+            NetworkType="vpc",
+            OSType="linux",
+            IoOptimized="optimized",
+            StartTime=first,
+            EndTime=last,
+            Offset=offset,
+        )
+        found += (page := items(body, "SpotPrices", "SpotPriceType"))
+        if not page or body.get("NextOffset", 0) <= offset:
+            break
+        offset = body["NextOffset"]
+    times = (datetime.strptime(each["Timestamp"], "%Y-%m-%dT%H:%M:%S%z").timestamp() for each in found)
+    return [(at, float(each["SpotPrice"])) for at, each in zip(times, found, strict=True)]
 
 
 def user_switch(api: Api, region: str, switch: str) -> Json:

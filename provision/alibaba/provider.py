@@ -51,12 +51,15 @@ class Alibaba(Cloud):
     def offers(self, region: str, note: Report) -> list[Offer]:
         return catalogue.offers(self._api, region, self._machines, note)
 
+    def spot_prices(self, offer: Offer, start: float, end: float) -> list[tuple[float, float]]:
+        return catalogue.price_history(self._api, offer, start, end)
+
     def summary(self, offer: Offer) -> PlanSummary:
         machines, limits = self._machines, self._inventory.limits
         creates = [f"{machines.count} instance(s), each with a {machines.disk_gb} GB disk"]
         creates += [] if machines.security_groups else ["a security group"]
         creates += [] if machines.subnet else ["a VPC with a vSwitch"]
-        notes = ["Outbound traffic, such as fetched results, is billed on top."]
+        notes = []
         if limits.lifetime < catalogue.SHORTEST_RENTAL:
             notes.append(
                 "Alibaba releases a machine no sooner than 30 minutes ahead. It powers off at the deadline, "

@@ -66,6 +66,21 @@ def offers(api: Api, region: str, machines: Machines, note: Report) -> list[Offe
     ]
 
 
+def price_history(api: Api, offer: Offer, start: float, end: float) -> list[tuple[float, float]]:
+    """The reply includes the last change before `start`."""
+    history = api.pages(
+        offer.region,
+        "ec2:DescribeSpotPriceHistory",
+        "SpotPriceHistory",
+        InstanceTypes=[offer.instance_type],
+        AvailabilityZone=offer.zone,
+        ProductDescriptions=["Linux/UNIX"],
+        StartTime=datetime.fromtimestamp(start, timezone.utc),
+        EndTime=datetime.fromtimestamp(end, timezone.utc),
+    )
+    return [(entry["Timestamp"].timestamp(), float(entry["SpotPrice"])) for entry in history]
+
+
 def _wanted_types(api: Api, region: str, machines: Machines, note: Report) -> dict[str, Json]:
     if machines.gpu:
         known = _gpu_types(api, region)

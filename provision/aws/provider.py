@@ -51,6 +51,9 @@ class Aws(Cloud):
             self._api.call(region, "ec2:DescribeSecurityGroups", GroupIds=list(groups))
         return catalogue.offers(self._api, region, self._machines, note)
 
+    def spot_prices(self, offer: Offer, start: float, end: float) -> list[tuple[float, float]]:
+        return catalogue.price_history(self._api, offer, start, end)
+
     def summary(self, offer: Offer) -> PlanSummary:
         machines = self._machines
         creates = [f"{machines.count} instance(s), each with an encrypted {machines.disk_gb} GB disk"]

@@ -9,6 +9,7 @@ Paths start with `output/` or `work/`. Each has an entry:
     deleted  a file of the project that the job removed
     log      it is appended to, so its newest version counts, whatever the snapshot
     loose    a new file that no snapshot holds yet: a result, but not restored
+    preview  on this computer, a loose file that is part of a snapshot which has not been copied
 
 The head describes the newest snapshot, and at the end lists what is `unreadable`.
 A copy also keeps, below `previous/`, what its newest save displaced.

@@ -82,6 +82,16 @@ def digests(task: str) -> dict[str, str]:
     }
 
 
+def newest_in_bucket(task: str) -> float:
+    """When the newest save that has reached the bucket was made."""
+    record = read_record(f"{os.path.dirname(paths.locate(task))}/bucket.json") or {}
+    return float(record.get("written_at", 0))
+
+
+def is_all_in_bucket(task: str) -> bool:
+    return os.path.exists(f"{paths.locate(task)}/in-bucket.json")
+
+
 def take_over(folder: str, final: bool) -> None:
     """Record a job whose supervisor does not: it was killed, or is of a release that took no snapshots."""
     store = store_folder(folder)

@@ -74,8 +74,10 @@ class _Uploads:
         if outcome:
             self._upload_extras()
         if outcome and task.rank == 0 and not self.is_incomplete:
-            # A reclaim leaves no time, and the resume may need the earlier snapshot.
-            if outcome.get("reason") not in ("notice", "shutdown", "peer"):
+            # A reclaim leaves no time. The resume, or one that failed before a save, may need the earlier
+            # snapshot.
+            failed_early = outcome.get("exit_code") and not self._head.get("saves")
+            if outcome.get("reason") not in ("notice", "shutdown", "peer", "move") and not failed_early:
                 self._tidy()
             self._manifest.outcome, self._unpublished = outcome, True
             self._publish()

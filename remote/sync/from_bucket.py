@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from remote.agent.files import mtime_of
+from remote.agent.files import mtime_of, size_of
 from remote.progress import Progress, no_progress
 
 if TYPE_CHECKING:
@@ -17,18 +17,22 @@ if TYPE_CHECKING:
 
 def take_manifest(
     copy: SnapshotCopy, bucket: Bucket, manifest: Manifest, progress: Progress = no_progress
-) -> None:
-    """The newer of the two snapshots wins, and the longer of two logs."""
+) -> int:
+    """The newer of the two snapshots wins, and the longer of two logs. Returns the bytes that it took."""
     from remote.buckets.manifest import download
 
+    sizes: list[int] = []
+
     def fetch(entries: dict[str, Json]) -> dict[str, str]:
+        sizes.extend(size_of(entry["token"]) for entry in entries.values())
         return download(bucket, entries, str(copy.staging), progress)
 
     with copy.open():
         ours, theirs = copy.index, manifest.head
-        is_complete = manifest.outcome and theirs.get("attempt", 0) >= ours.head.get("attempt", 0)
+        attempt = ours.head.get("attempt", 0)
+        is_complete = manifest.outcome and theirs.get("attempt", 0) >= attempt
         if not theirs or (theirs["at"] < ours.head.get("at", 0) and not is_complete):
-            return
+            return 0
         last: Json = {"cursor": None, "swapped": False}
         if (
             not ours.head.get("generation")
@@ -40,11 +44,12 @@ def take_manifest(
             copy.take(dict(older), earlier, fetch, last)
             theirs = {**theirs, "saves": max(1, theirs["saves"])}
         files: Changes = ours.replacing_all(dict(manifest.current()))
-        if ours.head.get("attempt") == theirs["attempt"] and not is_complete:
+        if max(attempt, ours.head.get("behind", 0)) >= theirs["attempt"] and not is_complete:
             files = {path: e for path, e in files.items() if not _is_ahead(ours.files.get(path), e, theirs)}
         copy.take(files, theirs, fetch, last)
         if "saved_in" in theirs:
             ours.append({}, {**ours.head, "saved_in": theirs["saved_in"]})
+    return sum(sizes)
 
 
 def _is_ahead(held: Json | None, offered: Json | None, head: Json) -> bool:

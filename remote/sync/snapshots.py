@@ -10,11 +10,12 @@ from __future__ import annotations
 import errno
 import json
 import os
+import re
 import shutil
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -33,21 +34,23 @@ from remote.agent.files import (
 )
 from remote.agent.journal import PREVIOUS, Journal, has_content, in_snapshot, is_same
 from remote.agent.records import read_record
-from remote.agent.restored import NOTES, notes_for, set_attributes
+from remote.agent.restored import NOTES, notes_for
 from remote.agent.transfer import Outgoing
 from remote.errors import RemoteError
 from remote.progress import Progress, no_progress
+from remote.sync.download import Download
 from remote.sync.mirror import FINAL_ROUNDS, holds, locked_copy
 from remote.sync.tree import Tree, source_stat
 
 if TYPE_CHECKING:
     from remote.agent.journal import Changes
-    from remote.session import Frame, Json, Session
+    from remote.session import Json, Session
 
     Fetch = Callable[[dict[str, Json]], dict[str, str]]
     """Stages the content of these entries, and returns the staged file of each that is not a grown log."""
 
 _RATE_FROM_BYTES = 1 << 20
+_METRICS, _METRICS_BYTES = re.compile(r"\.(jsonl?|[ct]sv|txt|log)$|\.tfevents\."), 1 << 20
 _UNUSABLE_NAME = (errno.ENAMETOOLONG, errno.EINVAL, errno.EILSEQ)
 
 
@@ -78,6 +81,17 @@ class SafeCheckpoint:
     copy_seconds: float | None
 
 
+@dataclass
+class Backlog:
+    """What an attempt has recorded besides logs, and this computer has not taken."""
+
+    sizes: dict[str, int] = field(default_factory=dict)
+    """The bytes that each changed path needs."""
+    cursor: int | None = None
+    head: Json = field(default_factory=dict)
+    host_time: float = 0
+
+
 class SnapshotCopy:
     def __init__(self, output: Path, work: Path, notes: Path) -> None:
         """`notes` is a private folder on the same disk, for staging and for the journal."""
@@ -88,6 +102,49 @@ class SnapshotCopy:
         """Copy what a running attempt has recorded since the last call."""
         with self.open():
             self._round(session, task, progress, limit, final=False)
+
+    def update_logs(self, session: Session, task: str, limit: int, backlog: Backlog) -> None:
+        """Copy only logs and metrics, and add the rest to `backlog`, for `update` or `complete` to take."""
+        with self.open():
+            if (cursor := self._cursor(task)) is None:
+                return
+            offer = session.call_once(snapshots.offer, task, backlog.cursor or cursor, False)
+            if not offer.head:
+                return
+            clock_ahead = offer.now - time.time()
+            too_large, logs = offer.head["work_bytes"] > limit, {}
+            for path, entry in offer.files.items():
+                backlog.sizes.pop(path, None)
+                if too_large and path.startswith("work/"):
+                    continue
+                if entry and entry.get("log"):
+                    logs[path] = entry
+                else:
+                    lacking = self._lacking({path: entry}).values()
+                    backlog.sizes[path] = sum(size_of(each["token"]) for each in lacking)
+                    if entry and lacking and self._can_preview(path, entry):
+                        logs[path] = {**entry, "loose": True, "preview": not entry.get("loose")}
+            wanted = self._lacking(dict(logs))
+            staged = Download(self.staging, self._held, session, task, no_progress, wanted).fetch(wanted)
+            head = self._head_behind(offer.head["attempt"]) if backlog.sizes else {"at": 0, **self.index.head}
+            self._commit(dict(logs), head, staged)
+            if offer.head["save"] != backlog.head.get("save"):
+                to_come = max(sum(backlog.sizes.values()), offer.head["save"]["size"])
+                self._note(seen=offer.head["save"], to_come=to_come, clock_ahead=clock_ahead)
+            backlog.cursor, backlog.head, backlog.host_time = offer.cursor, offer.head, offer.now
+
+    def mark_behind(self, attempt: int) -> None:
+        """That attempt may have left a newer snapshot, which is not here. With 0, there is none to get."""
+        with self.open():
+            self._commit({}, self._head_behind(attempt) if attempt else {**self.index.head, "behind": 0}, {})
+
+    def is_behind(self) -> bool:
+        self.index.refresh()
+        return bool(self.index.head.get("behind"))
+
+    def bytes_to_come(self) -> int:
+        """About what the last copy will take, if the job is stopped now."""
+        return int((read_record(f"{self._notes}/state.json") or {}).get("to_come", 0))
 
     def complete(
         self, session: Session, task: str, limit: int, progress: Progress = no_progress
@@ -117,9 +174,11 @@ class SnapshotCopy:
             return float(self.index.head.get("at", 0))
         return max((mtime_of(file_stat(status)) for _, status in walk(str(self.folder))), default=0)
 
-    def safe_checkpoint(self) -> SafeCheckpoint | None:
+    def safe_checkpoint(self, or_in_bucket: bool = False) -> SafeCheckpoint | None:
+        """The newest save that is here. A run with a bucket sends there each one that its host reports."""
         state = read_record(f"{self._notes}/state.json") or {}
-        if not (save := state.get("save")):
+        saves = filter(None, [state.get("save"), state.get("seen") if or_in_bucket else None])
+        if not (save := max(saves, key=lambda save: save["at"], default=None)):
             return None
         seconds = save["size"] / state["bytes_a_second"] if state.get("bytes_a_second") else None
         name = save["name"].removeprefix("output/")
@@ -153,7 +212,8 @@ class SnapshotCopy:
         """What the user sees here, for a host's `restored` folder. Loose files are moved out of it first."""
         with self.open():
             loose = [path for path, entry in self.index.files.items() if entry.get("loose")]
-            for path in filter(lambda path: os.path.lexists(self.place(path)), loose):
+            unfinished = (path for path in loose if not self.index.files[path].get("preview"))
+            for path in filter(lambda path: os.path.lexists(self.place(path)), unfinished):
                 (aside := self.work.with_name("unfinished")).mkdir(parents=True, exist_ok=True)
                 link_or_copy(str(self.place(path)), make_room(str(aside), path))
             self._commit(dict.fromkeys(loose), self.index.head, {})
@@ -198,11 +258,27 @@ class SnapshotCopy:
         root = self.folder if top == "output" else self.work
         return Path(f"{root}.previous") if path.startswith(PREVIOUS) else root, rest
 
+    def _can_preview(self, path: str, entry: Json) -> bool:
+        """Small tables and text come ahead of their snapshot, unless that would spoil the one here."""
+        held = self.index.files.get(path)
+        is_small = size_of(entry["token"]) <= _METRICS_BYTES
+        return is_small and bool(_METRICS.search(path)) and (held is None or bool(held.get("loose")))
+
+    def _head_behind(self, attempt: int) -> Json:
+        # Without `at`, the logs' times would pass for a snapshot's. And the attempt has outdated any swap.
+        return {"at": 0, **self.index.head, "behind": attempt, "swapped": False}
+
+    def _cursor(self, task: str) -> int | None:
+        """None once another terminal has gone on to the next attempt."""
+        head = self.index.head
+        source, cursor = head.get("cursor") or (task, 0)
+        if source != task and head.get("attempt", 0) > int(task.rpartition("-")[2]):
+            return None
+        return int(cursor) if source == task else 0
+
     def _round(self, session: Session, task: str, progress: Progress, limit: int, final: bool) -> None:
-        source, cursor = self.index.head.get("cursor") or (task, 0)
-        if source != task and self.index.head.get("attempt", 0) > int(task.rpartition("-")[2]):
-            return  # Another terminal has gone on to the next attempt.
-        cursor = cursor if source == task else 0
+        if (cursor := self._cursor(task)) is None:
+            return
         offer = session.call_once(snapshots.offer, task, cursor, final)
         if final:
             self.folder.mkdir(exist_ok=True)
@@ -212,15 +288,18 @@ class SnapshotCopy:
         # A journal starts from nothing, but only a snapshot shows that the rest is gone.
         if offer.head["at"] and cursor == 0:
             files = self.index.replacing_all(files)
-        last: Json = {"cursor": [task, offer.cursor], "swapped": False}
+        last: Json = {"cursor": [task, offer.cursor], "swapped": False, "behind": 0}
         if too_large := offer.head["work_bytes"] > limit:
             files, last = {path: entry for path, entry in files.items() if not path.startswith("work/")}, {}
-        download = _Download(self, session, task, progress, self._lacking(files))
+        download = Download(self.staging, self._held, session, task, progress, self._lacking(files))
         self.take(files, offer.head, download.fetch, last)
         rate = download.done / (time.monotonic() - began) if download.done >= _RATE_FROM_BYTES else None
         self._note(clock_ahead=offer.now - time.time() + time.monotonic() - began, bytes_a_second=rate)
         if too_large and final:
             raise TooLarge(session.host.name, offer.head["work_bytes"], limit)
+
+    def _held(self, path: str) -> tuple[Path, Json]:
+        return self.place(path), self.index.files.get(path, {})
 
     def _lacking(self, files: Changes) -> dict[str, Json]:
         return {p: e for p, e in files.items() if e and has_content(e) and not self._has(p, e)}
@@ -282,73 +361,6 @@ class SnapshotCopy:
         known = {name: value for name, value in facts.items() if value is not None}
         state = {**(read_record(f"{self._notes}/state.json") or {}), **known}
         write_atomically(self._notes / "state.json", json.dumps(state))
-
-
-class _Download:
-    """Objects from a host. After a lost connection it goes on where it was, even within a file."""
-
-    def __init__(
-        self, copy: SnapshotCopy, session: Session, task: str, progress: Progress, wanted: dict[str, Json]
-    ) -> None:
-        self._copy, self._session, self._task, self._progress = copy, session, task, progress
-        self._starts = {entry["object"]: self._grown_from(path, entry) for path, entry in wanted.items()}
-        self.done, self._total = (
-            0,
-            sum(size_of(e["token"]) - self._starts[e["object"]] for e in wanted.values()),
-        )
-        for name in set(os.listdir(copy.staging)) - {os.path.basename(self._file(n)) for n in self._starts}:
-            remove_path(f"{copy.staging}/{name}")
-
-    def fetch(self, entries: dict[str, Json]) -> dict[str, str]:
-        wanted, staged = [], {}
-        for entry in entries.values():
-            name, end = entry["object"], size_of(entry["token"])
-            start = self._starts.setdefault(name, 0)
-            with open(self._file(name), "ab") as file:
-                if start + file.tell() < end:
-                    wanted.append((name, start + file.tell(), end))
-        if wanted:
-            self._session.download(self._receive, snapshots.send, self._task, wanted)
-        for path, entry in entries.items():
-            name = self._file(entry["object"])
-            if start := self._starts[entry["object"]]:
-                with open(self._copy.place(path), "r+b") as log, open(name, "rb") as more:
-                    log.truncate(log.seek(start))
-                    shutil.copyfileobj(more, log)
-                os.unlink(name)
-                set_attributes(str(self._copy.place(path)), entry)
-            else:
-                set_attributes(name, {**entry, "mode": entry["mode"] | 0o600})
-                staged[path] = name
-        if staged:
-            from concurrent.futures import ThreadPoolExecutor
-
-            with ThreadPoolExecutor(32) as pool:  # A disk takes many small files in one flush.
-                list(pool.map(_flush, staged.values()))
-        return staged
-
-    def _file(self, name: str) -> str:
-        return f"{self._copy.staging}/{int(name, 16):016x}-{self._starts[name]}"
-
-    def _grown_from(self, path: str, entry: Json) -> int:
-        held, place = self._copy.index.files.get(path, {}), self._copy.place(path)
-        if not entry.get("log") or held.get("object") != entry["object"] or not os.path.isfile(place):
-            return 0
-        return size if (size := size_of(held["token"])) <= place.stat().st_size else 0
-
-    def _receive(self, frames: Iterator[Frame]) -> None:
-        for header, block in frames:
-            position = 0
-            for name, size in header["parts"]:
-                with open(self._file(name), "ab") as file:
-                    position += file.write(memoryview(block)[position : position + size])
-            self.done += position
-            self._progress(self.done, self._total)
-
-
-def _flush(path: str) -> None:
-    with open(path, "rb", buffering=0) as file:
-        os.fsync(file.fileno())
 
 
 def _outgoing(path: str, file: Path) -> Outgoing:

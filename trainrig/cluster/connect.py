@@ -19,6 +19,7 @@ from remote.host_info import HostInfo, gather_facts
 from remote.parallel import on_each
 from remote.session import Frame, Session
 from trainrig.cluster.select import TargetHosts
+from trainrig.cluster.traffic import TrafficMeter
 from trainrig.context import Context
 
 T = TypeVar("T")
@@ -84,15 +85,18 @@ class ConnectionGroup:
         self.monitor = InstanceMonitor(context, target.cluster)
         self.sessions = [Session(host, target.ssh) for host in target.hosts]
         self.info: dict[Session, HostInfo] = {}
+        self.traffic = TrafficMeter(target.cluster)
         self._closed = False
         for session in self.sessions:
             session.on_outage = partial(self.raise_if_lost, session)
+            session.on_received = self.traffic.count
 
     def __enter__(self) -> ConnectionGroup:
         return self
 
     def __exit__(self, *_: object) -> None:
         self._closed = True
+        self.traffic.record()
         # After Ctrl-C a thread may still be connecting, and closing would wait for it.
         closers = [threading.Thread(target=session.close, daemon=True) for session in self.sessions]
         give_up = time.monotonic() + 1

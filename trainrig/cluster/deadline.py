@@ -17,15 +17,17 @@ def move_deadline(context: Context, cluster: Cluster, seconds: float) -> Cluster
         # A host that cannot be told would end at the old time, so all must answer before anything moves.
         group.each(group.log_in)
         cluster = deadlines.extend(cluster, seconds)
-        deadline = int(cluster.deadline or 0)
-
-        def tell(session: Session) -> None:
-            if (held := session.call(limits.set_deadline, deadline=deadline)) != deadline:
-                raise RemoteError(f"{session.host.name} holds the deadline {held}, not {deadline}.")
-
         try:
-            group.each(tell)
+            tell_hosts(group, int(cluster.deadline or 0))
         except RemoteError as error:
             remedy = "That host still ends at the old time. Run `extend --by 0s`."
             raise RemoteError(error.message, remedy) from None
     return cluster
+
+
+def tell_hosts(group: ConnectionGroup, deadline: int) -> None:
+    def tell(session: Session) -> None:
+        if (held := session.call(limits.set_deadline, deadline=deadline)) != deadline:
+            raise RemoteError(f"{session.host.name} holds the deadline {held}, not {deadline}.")
+
+    group.each(tell)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 from inventories.schema import Inventory
 from provision.budget import budget_left
-from provision.cluster import Cluster
+from provision.cluster import Cluster, stop_margin
 from provision.offers import Offer
 from provision.spot_policy import Lease, Outlook
 
@@ -36,7 +36,7 @@ def wants_spot(inventory: Inventory) -> bool:
 def seconds_to_finish(inventory: Inventory, lifetime: float) -> float | None:
     """A job is stopped shortly before its lifetime ends, so that is the latest that it can finish."""
     within = inventory.limits.finish_within
-    return within and min(within, lifetime - min(600, max(10, lifetime / 10)))
+    return within and min(within, lifetime - stop_margin(lifetime))
 
 
 def first_outlook(inventory: Inventory, offers: Sequence[Offer], rehearsal: bool) -> Outlook:

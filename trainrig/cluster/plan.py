@@ -161,8 +161,18 @@ def _resolve(context: Context, found: LaunchPlan, requirements: Mapping[str, str
         yield f"If the hosts are like a plain Ubuntu on x86_64, set-up will fail. {error}"
 
 
+def describe_traffic(plan: Plan) -> str:
+    """Empty where it is free."""
+    dearest, budget = max(plan.offers, key=lambda offer: offer.traffic_price), plan.inventory.limits.budget
+    within = f", all within the budget of {money(budget, dearest.currency)}" if budget else ""
+    price = f"{dearest.traffic_price:g} {dearest.currency}"
+    return f"{price} for each GB that is fetched{within}" if dearest.traffic_price else ""
+
+
 def confirm_cost(context: Context, plan: Plan) -> None:
     if plan.rents and not plan.rehearsal:
         worst, currency = plan.worst_case(), plan.offers[0].currency
         cost = "at an unknown price" if worst is None else f"for at most {money(worst, currency)}"
-        context.confirm(f"Launch it, {cost}?")
+        context.confirm(
+            f"Launch it, {cost}{f', plus {traffic}' if (traffic := describe_traffic(plan)) else ''}?"
+        )

@@ -14,6 +14,7 @@ _HOST_FIELDS = ("name", "address", "port", "user", "private_address", "machine_i
 
 def cluster_summary(cluster: Cluster) -> dict[str, Any]:
     offer = cluster.offer
+    currency = offer.currency if offer else "USD"
     return {
         "name": cluster.name,
         "id": cluster.id,
@@ -24,7 +25,8 @@ def cluster_summary(cluster: Cluster) -> dict[str, Any]:
         "offer": offer and asdict(offer),
         "deadline": cluster.deadline,
         "seconds_left": cluster.seconds_left(),
-        "cost": cost_summary(cluster.cost(), cluster.on_demand_cost(), offer.currency if offer else "USD"),
+        "cost": cost_summary(cluster.cost(), cluster.on_demand_cost(), currency, cluster.traffic_cost()),
+        "traffic_bytes": sum(transfer.size for transfer in cluster.transfers),
         "hosts": [{name: asdict(host)[name] for name in _HOST_FIELDS} for host in cluster.hosts],
     }
 

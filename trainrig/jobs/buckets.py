@@ -9,6 +9,7 @@ from contextlib import AbstractContextManager, suppress
 from typing import TYPE_CHECKING
 from urllib.parse import unquote
 
+from inventories.errors import TrainrigError
 from inventories.schema import Inventory
 from remote.agent.files import make_room
 from remote.agent.protocol import BucketStep, CheckBucket, DownloadData, Outcome, StepEvent, Storage
@@ -17,7 +18,9 @@ from remote.session import Session
 from remote.storage import open_storage, storage_for
 from remote.sync.from_bucket import take_manifest
 from trainrig.cluster.connect import ConnectionGroup
+from trainrig.cluster.select import cluster_with_id
 from trainrig.cluster.setup import run_host_steps
+from trainrig.cluster.traffic import TrafficMeter
 from trainrig.cluster.workspace import Workspace
 from trainrig.context import Context
 from trainrig.results import state
@@ -26,6 +29,9 @@ from trainrig.results.runs import RunFolder, create_run, file_name
 
 if TYPE_CHECKING:
     from remote.buckets.bucket import Bucket
+
+RESUMED_ELSEWHERE = ("notice", "shutdown", "move")
+"""The reasons for a stop after which `run` starts the job on other machines."""
 
 
 def run_storage(inventory: Inventory, region: str | None, run_id: str) -> Storage | None:
@@ -65,8 +71,13 @@ def run_bucket_steps(
         return group.each(run_on)
 
 
-def fetch_from_bucket(context: Context, run: RunFolder, machine_gone: bool) -> Outcome | None:
-    """Copies what is newer there. Returns the outcome of the last attempt, if the bucket holds all of it."""
+def fetch_from_bucket(
+    context: Context, run: RunFolder, machine_gone: bool, goes_on: bool = False
+) -> Outcome | None:
+    """Copies what is newer there. Returns the outcome of the last attempt, if the bucket holds all of it.
+
+    If the run `goes_on` after a reclaim, its next hosts restore from the bucket, so the snapshot stays there.
+    """
     from remote.buckets.manifest import read_manifest
 
     record = run.read()
@@ -79,13 +90,35 @@ def fetch_from_bucket(context: Context, run: RunFolder, machine_gone: bool) -> O
         if (manifest := read_manifest(bucket)) is None:
             return None
         is_last = manifest.job["attempt"] == record.attempts[-1].number
-        take_manifest(run.output, bucket, manifest, progress.part())
+        outcome = Outcome.from_record(manifest.outcome) if is_last and manifest.outcome else None
+        if goes_on and (outcome is None or outcome.reason in RESUMED_ELSEWHERE):
+            run.output.mark_behind(record.attempts[-1].number)
+        else:
+            meter = TrafficMeter(cluster_with_id(record.cluster_id))
+            meter.count(take_manifest(run.output, bucket, manifest, progress.part()))
+            meter.record()
+            run.output.mark_behind(0)
         _fetch_logs(bucket, run, record.attempts[-1])
         in_snapshots = tuple(f"hosts/{host}/work/" for host in manifest.head.get("hosts", []))
         for key in bucket.sizes("hosts"):
             if not key.startswith(in_snapshots):
                 bucket.download(key, make_room(str(run.folder), key))
-    return Outcome.from_record(manifest.outcome) if is_last and manifest.outcome else None
+    return outcome
+
+
+def catch_up(context: Context, run: RunFolder) -> None:
+    """Fetches the snapshot that was left in the bucket for an attempt that has not come."""
+    if (record := run.try_read()) and record.storage and run.output.is_behind():
+        fetch_from_bucket(context, run, machine_gone=False)
+
+
+def try_to_catch_up(context: Context, run: RunFolder) -> None:
+    try:
+        catch_up(context, run)
+    except TrainrigError as error:
+        context.warn(
+            f"{error}\nThe newest checkpoint is in the bucket: `trainrig pull --run {run.id}` gets it."
+        )
 
 
 def recreate_from_bucket(context: Context, inventory: Inventory, name: str) -> RunFolder | None:

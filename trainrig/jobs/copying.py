@@ -1,4 +1,4 @@
-"""Copying a running job's output to this computer."""
+"""Copying a running job's output to this computer, as often as its traffic is worth."""
 
 from __future__ import annotations
 
@@ -7,18 +7,26 @@ import re
 import threading
 import time
 
+from inventories.durations import format_duration
 from inventories.errors import TrainrigError
 from provision.cluster import Cluster
+from provision.traffic import copy_interval
+from remote.agent import snapshots
 from remote.agent.protocol import SIZE_LIMIT
+from remote.progress import Progress
 from remote.session import Session
+from remote.sync.snapshots import Backlog
 from trainrig.cluster.connect import LOGIN_ERRORS
 from trainrig.context import Context
-from trainrig.formats import printable
+from trainrig.formats import printable, size
+from trainrig.jobs.buckets import RESUMED_ELSEWHERE, try_to_catch_up
+from trainrig.results.outcome import HostOutcome
 from trainrig.results.runs import RunFolder
 
 COPY_SECONDS, URGENT_COPY_SECONDS = 1.5, 0.2
 """The pause between two rounds."""
 _SLOW_COPY_SECONDS = 120
+_BUCKET_LAG_SECONDS = 300
 
 
 def size_limit() -> int:
@@ -30,12 +38,33 @@ def size_limit() -> int:
     return int(float(given) * 1e9)
 
 
+def fetch_last_snapshot(
+    context: Context, run: RunFolder, session: Session, task: str, outcome: HostOutcome, progress: Progress
+) -> list[str]:
+    """From rank 0, once the attempt has ended. Returns what is left out."""
+    record, copy = run.read(), run.output
+    if record.storage and record.managed and outcome.reason in RESUMED_ELSEWHERE:
+        if session.call(snapshots.is_all_in_bucket, task):
+            session.retry(lambda: copy.update_logs(session, task, size_limit(), Backlog()))
+            copy.mark_behind(record.attempts[-1].number)
+            return []
+    elif outcome.exit_code and not outcome.reason and len(record.attempts) > 1:
+        try_to_catch_up(context, run)  # Only the bucket has the snapshot before, to fall back to.
+    return copy.complete(session, task, size_limit(), progress)
+
+
 class OutputCopier:
     """For one attempt of one run. It holds no thread and no connection."""
 
     def __init__(self, context: Context, run: RunFolder, task: str, cluster: Cluster | None) -> None:
         self._context, self._run, self._task, self._cluster = context, run, task, cluster
         self._reported, self._is_slow = "", False
+        self._has_bucket = bool((record := run.try_read()) and record.storage)
+        self._copy, self._backlog, self._copied = run.output, Backlog(), 0
+        self._began = self._copied_at = time.monotonic()
+        self._is_due = self._has_explained = False
+        self._unconfirmed: float | None = None
+        """When the oldest save was made that is not known to be in the bucket."""
         self.is_quiet = False
         """Set once the final fetch takes over, which reports its own errors."""
 
@@ -43,7 +72,7 @@ class OutputCopier:
         """One round, from rank 0. It warns and does not raise. `urgent`: the job has been asked to stop."""
         try:
             began = time.monotonic()
-            self._run.output.update(session, self._task, size_limit())
+            self._round(session, urgent)
             if not self._is_slow and (took := time.monotonic() - began) > _SLOW_COPY_SECONDS:
                 self._is_slow = True
                 self._context.warn(
@@ -58,6 +87,48 @@ class OutputCopier:
                 self._context.warn(
                     f"{printable(error.message)} The job goes on, but this copy is falling behind."
                 )
+
+    def _round(self, session: Session, urgent: bool) -> None:
+        # A copy that was cut off stays due, so that it goes on from what it has staged.
+        if not self._is_due and (self._has_bucket or (self._is_priced() and not urgent)):
+            self._copy.update_logs(session, self._task, size_limit(), self._backlog)
+            if (self._has_bucket and self._bucket_keeps_up(session)) or not (urgent or self._is_worth_it()):
+                return
+        self._is_due = True
+        self._copy.update(session, self._task, size_limit())
+        self._copied += sum(self._backlog.sizes.values())
+        self._backlog, self._copied_at, self._is_due = Backlog(), time.monotonic(), False
+
+    def _is_priced(self) -> bool:
+        return bool(self._cluster and self._cluster.offer and self._cluster.offer.traffic_price)
+
+    def _is_worth_it(self) -> bool:
+        if not self._backlog.sizes:
+            return False
+        if self._cluster is None or not self._copy.safe_checkpoint():
+            return True
+        waiting, now = sum(self._backlog.sizes.values()), time.monotonic()
+        interval = copy_interval(self._cluster, waiting, self._copied, now - self._began)
+        if interval > 60 and not self._has_explained:
+            self._has_explained = True
+            self._context.note(
+                f"Traffic is billed, so checkpoints of {size(waiting)} are copied about every "
+                f"{format_duration(interval)}, and on a notice or a stop. `job.storage` keeps each one."
+            )
+        return now - self._copied_at >= interval
+
+    def _bucket_keeps_up(self, session: Session) -> bool:
+        if not (save := self._backlog.head.get("save")):
+            return True
+        self._unconfirmed = self._unconfirmed or save["at"]
+        if self._backlog.host_time - self._unconfirmed < _BUCKET_LAG_SECONDS:
+            return True
+        if (newest := session.call_once(snapshots.newest_in_bucket, self._task)) >= self._unconfirmed:
+            self._unconfirmed = None if newest >= save["at"] else save["at"]
+            return True
+        self._has_bucket = False
+        self._context.warn("Checkpoints are slow to reach the bucket, so they are copied here as well.")
+        return False
 
 
 class BackgroundCopier:

@@ -22,6 +22,7 @@ from trainrig.context import Context
 from trainrig.errors import Unfetched
 from trainrig.events import RunFetched
 from trainrig.formats import counted, printable, short_path
+from trainrig.jobs.buckets import try_to_catch_up
 from trainrig.jobs.copying import size_limit
 from trainrig.jobs.finalise import attach
 from trainrig.jobs.follow import FETCH_NOW, STOP_GRACE_SECONDS, FollowOptions
@@ -34,6 +35,8 @@ def fetch_all(context: Context, cluster: Cluster) -> None:
     """Asks before it stops a job. Raises Unfetched while the machines hold the only copy of anything."""
     context = replace(context, project=cluster.project)
     _fetch_runs(context, cluster)
+    for run_id in runs_started_on(cluster):
+        try_to_catch_up(context, run_folder(cluster.project, run_id))
     if logins := first_logins(cluster) if cluster.phase == "up" else {}:
         with ConnectionGroup(context, cluster_hosts(context, ledger.reload(cluster) or cluster)) as group:
             for session in (session for session in group.sessions if session.host.name in logins):

@@ -69,6 +69,7 @@ def detach_on_interrupt(context: Context, *runs: RunFolder, grid: bool = False) 
 def wait_and_finalise(group: ConnectionGroup, run: RunFolder, options: FollowOptions) -> RunOutcome:
     context, number = group.context, run.read().attempts[-1].number
     hosts = follow(group, run, options)
+    group.traffic.record()
     record, cluster = run.read(), group.target.cluster
     cluster = cluster and (ledger.reload(cluster) or cluster)
     if record.storage and (hosts[0].machine or hosts[0].unreachable) and not record.fetched:
@@ -98,7 +99,8 @@ def wait_and_finalise(group: ConnectionGroup, run: RunFolder, options: FollowOpt
 
 def _outcome_from_bucket(context: Context, run: RunFolder, host: HostOutcome) -> HostOutcome:
     try:
-        stored = fetch_from_bucket(context, run, machine_gone=bool(host.machine))
+        goes_on = host.machine == "reclaimed" and run.read().managed is not None
+        stored = fetch_from_bucket(context, run, bool(host.machine), goes_on)
     except TrainrigError as error:
         context.warn(str(error))
         return host

@@ -24,7 +24,7 @@ from trainrig.cluster.connect import ConnectionGroup, MachineLost
 from trainrig.context import Context
 from trainrig.events import JobStarted, Output, ReclaimNoticed
 from trainrig.formats import printable
-from trainrig.jobs.copying import BackgroundCopier, OutputCopier, size_limit
+from trainrig.jobs.copying import BackgroundCopier, OutputCopier, fetch_last_snapshot, size_limit
 from trainrig.results import state
 from trainrig.results.outcome import HostOutcome
 from trainrig.results.runs import RunFolder
@@ -231,8 +231,9 @@ class _HostFollower:
                 session.retry(partial(run.output.update, session, task, limit, progress.part()))
             if outcome.state != "ended":
                 return
-            for name in run.output.complete(session, task, limit, progress.part()) if self._is_first else ():
-                self._context.warn(f"Not fetched: {printable(name)}")
+            if self._is_first:
+                for name in fetch_last_snapshot(self._context, run, session, task, outcome, progress.part()):
+                    self._context.warn(f"Not fetched: {printable(name)}")
             unreadable = run.output.unreadable() if self._is_first else []
             if outcome.has_extra or outcome.reason == "lost":
                 if not self._is_first:

@@ -46,7 +46,6 @@ def host_jobs(
     env |= keras_variables(spec, target.project)
     if target.rehearsal:
         env["TRAINRIG_SAMPLE_DATA"] = "1"
-    lifetime = cluster.deadline - cluster.launched_at if cluster and cluster.deadline else 0
     return {
         session: HostJob(
             run=record.id,
@@ -59,7 +58,7 @@ def host_jobs(
             secrets=dict(spec.workspace.secrets),
             rented=target.rented and bool(session.host.machine_id),
             grace=PEER_GRACE_SECONDS,
-            deadline_margin=min(600, max(10, lifetime / 10)),
+            deadline_margin=cluster.deadline_margin() if cluster else 0,
             peers=rank.peers,
             mpi=rank.mpi,
             storage=storage,

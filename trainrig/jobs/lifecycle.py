@@ -11,6 +11,7 @@ from inventories.errors import TrainrigError
 from provision import ledger
 from provision.cluster import Cluster
 from provision.errors import GoingDown
+from trainrig.cluster.budget import keep_budget
 from trainrig.cluster.launch import launch
 from trainrig.cluster.outlook import Forecast
 from trainrig.cluster.select import cluster_named, warn_of_changed_machines
@@ -62,7 +63,10 @@ def acquire_cluster(
     try:
         if job.plan:
             job.run.note("launch", began, str(cluster.offer) if job.plan.rents else "")
-        with detach_on_interrupt(context, *job.runs, grid=bool(job.claim.grid)):
+        with (
+            detach_on_interrupt(context, *job.runs, grid=bool(job.claim.grid)),
+            keep_budget(context, cluster),
+        ):
             yield cluster
         status, failed = job.run.read().status, job.has_failed()
     except BaseException as error:

@@ -70,7 +70,7 @@ class Pace:
             record, resumed = self._run.read(), self._known.resumes
             if not record.attempts:
                 return
-            attempt, save = record.attempts[-1], self._run.output.safe_checkpoint()
+            attempt, save = record.attempts[-1], self._run.output.safe_checkpoint(bool(record.storage))
             if save and save.written_at > attempt.started_at:
                 self._known.saved_seconds[str(attempt.number)] = save.written_at - attempt.started_at
             if save and (self._is_trainer or (self._job.keras and save.name.startswith("keras-fit/"))):

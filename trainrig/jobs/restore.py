@@ -34,6 +34,8 @@ def restore_output(group: ConnectionGroup, workspace: Workspace, run: RunFolder)
             group.each(lambda session: _keep_newer_logs(session, name, tree, copy.index.files))
             source, others = "its bucket", []
         else:
+            if copy.is_behind() and run.read().storage:
+                context.warn("The bucket has no newer snapshot than this computer, whose own may be old.")
             _upload(first, name, tree, progress)
             source = "this computer's copy"
         if others:

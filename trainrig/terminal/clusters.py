@@ -24,6 +24,8 @@ _SHOWN_OFFERS = 8
 
 
 def show_plan(plan: LaunchPlan) -> None:
+    from trainrig.cluster.plan import describe_traffic
+
     best, inventory = plan.offers[0], plan.inventory
     count = len(inventory.hosts) or inventory.machines.count
     where = f"{inventory.provider}{' (a rehearsal: nothing is paid)' if plan.rehearsal else ''}"
@@ -32,15 +34,18 @@ def show_plan(plan: LaunchPlan) -> None:
     if plan.stack:
         _show_offers(plan)
         rehearsed = " (rehearsed with a user-space CPU stack)" if plan.rehearsal else ""
-        worst = plan.worst_case()
+        worst, lifetime = plan.worst_case(), plan.lifetime(best) or 0
+        is_budget_bound = lifetime < inventory.limits.lifetime and best.price != best.ceiling
+        later = ", and later as `run` counts what spot really cost"
         rows = [
             ("Account", plan.account),
             ("Stack", plan.stack.label + rehearsed),
             *rows,
             ("Identity", plan.identity or "none"),
-            ("Deadline", f"{format_duration(plan.lifetime(best) or 0)} after launch"),
+            ("Deadline", f"{format_duration(lifetime)} after launch{later * is_budget_bound}"),
             *_finish_rows(plan),
             ("Worst case", money(worst, best.currency) + ("" if worst is None else ", on the dearest offer")),
+            ("Traffic", describe_traffic(plan) or "free"),
         ]
     if rows:
         output.say(table(rows))

@@ -5,6 +5,7 @@ from __future__ import annotations
 from trainrig.cluster.select import launch_inventory, run_hosts
 from trainrig.context import Context
 from trainrig.errors import NoSuchRun
+from trainrig.jobs.buckets import catch_up
 from trainrig.jobs.finalise import attach
 from trainrig.jobs.follow import FETCH_NOW
 from trainrig.jobs.select import find_run_anywhere, select_run, selected_runs
@@ -18,8 +19,12 @@ def pull(context: Context, name: str | None) -> list[tuple[RunFolder, RunOutcome
 
 def pull_run(context: Context, run: RunFolder) -> RunOutcome:
     if (record := run.read()).fetched and not run_hosts(context, record).hosts:
-        return RunOutcome.of(record)
-    return attach(context, run, FETCH_NOW)
+        outcome = RunOutcome.of(record)
+    else:
+        outcome = attach(context, run, FETCH_NOW)
+    if not run.is_running():
+        catch_up(context, run)
+    return outcome
 
 
 def _wanted(context: Context, name: str | None) -> list[RunFolder]:

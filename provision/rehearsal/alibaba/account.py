@@ -34,6 +34,7 @@ _ACTIONS: dict[str, dict[str, Callable[[Store, Call], Json]]] = {
         "DescribeSecurityGroupAttribute": network.describe_security_group_attribute,
         "DescribeSecurityGroups": network.describe_security_groups,
         "DescribeSnapshots": images.describe_snapshots,
+        "DescribeSpotPriceHistory": catalogue.describe_spot_price_history,
         "ModifyInstanceAutoReleaseTime": instances.modify_instance_auto_release_time,
         "RevokeSecurityGroup": network.revoke_security_group,
         "RunInstances": instances.run_instances,

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import math
 import re
+from datetime import datetime
 
 from provision.rehearsal.alibaba.store import Store, need
-from provision.rehearsal.state import spot_share
+from provision.rehearsal.state import spot_share, stamp
 from provision.rehearsal.vocabulary import Call, Json
 from provision.rehearsal.wire import Rejection
 
@@ -127,6 +129,27 @@ def describe_price(store: Store, call: Call) -> Json:
     details = [{"Resource": name, "TradePrice": amount} for name, amount in parts.items()]
     total = {"TradePrice": sum(parts.values()), "Currency": "USD", "DetailInfos": {"DetailInfo": details}}
     return {"PriceInfo": {"Price": total}}
+
+
+def describe_spot_price_history(store: Store, call: Call) -> Json:
+    """A price for each whole hour of the span, in short pages."""
+    machine_type, zone, _ = (need(call, name) for name in ("InstanceType", "ZoneId", "NetworkType"))
+    start, end = (
+        datetime.strptime(need(call, name), "%Y-%m-%dT%H:%M:%S%z").timestamp()
+        for name in ("StartTime", "EndTime")
+    )
+    if not 0 <= end - start <= 30 * 86400:
+        raise Rejection(400, "InvalidParams.StartTime", "The specified time span is not valid.")
+    hours, offset = (
+        range(math.ceil(start / 3600), int(end // 3600) + 1),
+        int(call.parameters.get("Offset", 0)),
+    )
+    listed = [
+        {"Timestamp": stamp(hour * 3600), "ZoneId": zone, "SpotPrice": price(machine_type, zone, spot=True)}
+        for hour in hours[offset : offset + 2]
+    ]
+    following = offset + 2 if offset + 2 < len(hours) else 0
+    return {"Currency": "USD", "NextOffset": following, "SpotPrices": {"SpotPriceType": listed}}
 
 
 def describe_account_attributes(store: Store, call: Call) -> Json:

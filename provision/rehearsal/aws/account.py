@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import re
 from dataclasses import replace
+from datetime import datetime
 from functools import partial
 from urllib.parse import parse_qsl, urlencode
 
@@ -179,16 +180,20 @@ class StandInAccount(Account):
         return ask_moto("ec2", "POST", "/", headers, urlencode(parameters).encode())
 
     def _spot_prices(self, region: Region, parameters: Json) -> list[Json]:
+        """As in the real cloud, the last change before the start is listed."""
+        since = parameters.get("StartTime", stamp(self._shared.now()))
+        start = datetime.strptime(since[:19] + "Z", "%Y-%m-%dT%H:%M:%S%z").timestamp()
         return [
             {
                 "instanceType": name,
                 "availabilityZone": zone,
                 "productDescription": "Linux/UNIX",
                 "spotPrice": f"{prices.spot(name, zone):.6f}",
-                "timestamp": stamp(self._shared.now() - 3600),
+                "timestamp": stamp(start - 3600),
             }
             for name in _listed(parameters, "InstanceType")
             for zone in region.zones_of(name)
+            if parameters.get("AvailabilityZone", zone) == zone
         ]
 
     def _create_image(self, region: Region, parameters: Json) -> Reply:
