@@ -16,8 +16,10 @@ from remote.progress import Progress
 if TYPE_CHECKING:
     from remote.session import Frame, Json, Session
 
-    Held = Callable[[str], tuple[Path, Json]]
+    Held = Callable[[str], tuple[str, Json]]
     """Where a path lies in the copy, and its entry there. A log that has grown is added to in place."""
+
+_FLUSHERS = 32  # A disk takes many small files in one flush.
 
 
 class Download:
@@ -59,15 +61,16 @@ class Download:
                     log.truncate(log.seek(start))
                     shutil.copyfileobj(more, log)
                 os.unlink(name)
-                set_attributes(str(self._held(path)[0]), entry)
+                set_attributes(self._held(path)[0], entry)
             else:
                 set_attributes(name, {**entry, "mode": entry["mode"] | 0o600})
                 staged[path] = name
         if staged:
             from concurrent.futures import ThreadPoolExecutor
 
-            with ThreadPoolExecutor(32) as pool:  # A disk takes many small files in one flush.
-                list(pool.map(_flush, staged.values()))
+            files, count = list(staged.values()), min(len(staged), _FLUSHERS)
+            with ThreadPoolExecutor(count) as pool:
+                list(pool.map(_flush, (files[first::count] for first in range(count))))
         return staged
 
     def _file(self, name: str) -> str:
@@ -77,7 +80,7 @@ class Download:
         place, held = self._held(path)
         if not entry.get("log") or held.get("object") != entry["object"] or not os.path.isfile(place):
             return 0
-        return size if (size := size_of(held["token"])) <= place.stat().st_size else 0
+        return size if (size := size_of(held["token"])) <= os.path.getsize(place) else 0
 
     def _receive(self, frames: Iterator[Frame]) -> None:
         for header, block in frames:
@@ -89,6 +92,7 @@ class Download:
             self._progress(self.done, self._total)
 
 
-def _flush(path: str) -> None:
-    with open(path, "rb", buffering=0) as file:
-        os.fsync(file.fileno())
+def _flush(paths: list[str]) -> None:
+    for path in paths:
+        with open(path, "rb", buffering=0) as file:
+            os.fsync(file.fileno())

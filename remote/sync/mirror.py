@@ -26,7 +26,7 @@ FORMAT = 1
 FINAL_ROUNDS = 3
 
 
-def holds(file: Path, digest: str) -> bool:
+def holds(file: str | Path, digest: str) -> bool:
     return os.path.isfile(file) and file_digest(str(file)) == digest
 
 

@@ -155,7 +155,7 @@ class SnapshotCopy:
                 session.retry(partial(self._round, session, task, progress, limit, final=True))
                 files = self.index.current()
                 digests = session.call(snapshots.digests, task) if files else {}
-                if not (wrong := [p for p, digest in digests.items() if not holds(self.place(p), digest)]):
+                if not (wrong := [p for p, digest in digests.items() if not holds(self._file(p), digest)]):
                     links = [path for path, entry in files.items() if "outside" in entry]
                     return [f"{path} (a link that leaves the run's folders)" for path in links]
                 spoilt: Changes = {path: {**files.get(path, {}), "token": "0:0"} for path in wrong}
@@ -185,8 +185,7 @@ class SnapshotCopy:
         return SafeCheckpoint(name, save["size"], save["at"] - state.get("clock_ahead", 0), seconds)
 
     def place(self, path: str) -> Path:
-        root, rest = self._split(path)
-        return root / rest
+        return Path(self._file(path))
 
     @contextmanager
     def open(self) -> Iterator[None]:
@@ -251,12 +250,16 @@ class SnapshotCopy:
             for root in (self.folder, self.work):
                 shutil.rmtree(f"{root}.previous", ignore_errors=True)
 
-    def _split(self, path: str) -> tuple[Path, str]:
+    def _file(self, path: str) -> str:
+        """As text: with many small files, making a Path for each costs more than the disk does."""
+        return "/".join(self._split(path))
+
+    def _split(self, path: str) -> tuple[str, str]:
         top, _, rest = path.removeprefix(PREVIOUS).partition("/")
         if top not in ("output", "work") or {"", ".", ".."} & set(rest.split("/")):
             raise RemoteError(f"Refusing to write to {path!r}.")
         root = self.folder if top == "output" else self.work
-        return Path(f"{root}.previous") if path.startswith(PREVIOUS) else root, rest
+        return f"{root}.previous" if path.startswith(PREVIOUS) else str(root), rest
 
     def _can_preview(self, path: str, entry: Json) -> bool:
         """Small tables and text come ahead of their snapshot, unless that would spoil the one here."""
@@ -298,15 +301,15 @@ class SnapshotCopy:
         if too_large and final:
             raise TooLarge(session.host.name, offer.head["work_bytes"], limit)
 
-    def _held(self, path: str) -> tuple[Path, Json]:
-        return self.place(path), self.index.files.get(path, {})
+    def _held(self, path: str) -> tuple[str, Json]:
+        return self._file(path), self.index.files.get(path, {})
 
     def _lacking(self, files: Changes) -> dict[str, Json]:
         return {p: e for p, e in files.items() if e and has_content(e) and not self._has(p, e)}
 
     def _has(self, path: str, entry: Json) -> bool:
         try:
-            token = file_stat(os.lstat(self.place(path)))
+            token = file_stat(os.lstat(self._file(path)))
         except OSError:
             return False
         return is_same(held, entry) if (held := self.index.files.get(path)) else token == entry["token"]
@@ -338,18 +341,19 @@ class SnapshotCopy:
         """Safe to repeat."""
         for path, entry in files.items():
             root, rest = self._split(path)
-            if path not in staged and not has_content(entry) and _lies_in(root, rest):
-                remove_with_empty_folders(str(root), rest)
+            if path not in staged and not has_content(entry) and _lies_in(Path(root), rest):
+                remove_with_empty_folders(root, rest)
         for path, name in staged.items():
-            if os.path.lexists(file := self.staging / name):
+            if os.path.lexists(file := f"{self.staging}/{name}"):
                 root, rest = self._split(path)
                 try:
-                    root.mkdir(parents=True, exist_ok=True)
-                    os.replace(file, make_room(str(root), rest))
+                    if not os.path.isdir(root):
+                        os.makedirs(root, exist_ok=True)
+                    os.replace(file, make_room(root, rest))
                 except OSError as error:
                     if error.errno not in _UNUSABLE_NAME:  # The last check names such a file.
                         raise
-                remove_path(str(file))
+                remove_path(file)
         is_new_save = head.get("save") != self.index.head.get("save")
         self.index.append(files, head)
         (self._notes / "commit.json").unlink(missing_ok=True)
