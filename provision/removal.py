@@ -13,7 +13,7 @@ from provision.errors import AlreadyGone, LoginExpired, ProvisionError, Refused,
 from provision.resources import DELETION_ORDER, RENTED, Resource
 
 _POLLS_BETWEEN_REQUESTS = 10
-_ENDED = ("reclaimed", "gone")
+_ENDED = ("stopped", "reclaimed", "gone")
 # A refusal with an unknown code may be a transient one that is newer than this code.
 _TRIES_WHEN_UNEXPLAINED = 5
 

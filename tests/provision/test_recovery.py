@@ -1,12 +1,22 @@
 """Telling a reclaim from other ends, and relaunching."""
 
+from dataclasses import replace
+
 import pytest
 
 from images.boot import render_boot
 from provision import ledger
 from provision.client import connect_to
 from provision.errors import GoingDown, OutOfCapacity, OverLimit, ProvisionError
-from provision.recovery import machine_states, relaunch
+from provision.failover import take_first_available
+from provision.recovery import (
+    begin_replacement,
+    clear_retired,
+    current_offers,
+    machine_states,
+    relaunch,
+    retire_machines,
+)
 from provision.teardown import teardown
 from tests.provision.steps import TWO_HOSTS, assert_nothing_left, ids, on_clouds, quiet, up
 from tests.support.rehearsal import eventually
@@ -94,3 +104,51 @@ def test_the_budget_is_carried_across_a_relaunch_on_a_dearer_type(cloud):
     to_come = found.seconds_left() / 3600 * (found.offer.ceiling + found.offer.disk_price)
     assert found.cost_at_ceiling() > 0.5
     assert found.cost_at_ceiling() + to_come == pytest.approx(2, abs=0.01)
+
+
+def rent_beside(cluster):
+    new = begin_replacement(cluster, old_end=None).as_replacement()
+    client = connect_to(cluster)
+    return take_first_available(client, new, current_offers(client, new, quiet), render_boot, quiet, None)
+
+
+@on_clouds
+def test_a_replacement_is_rented_beside_the_old_machines_and_takes_their_place(cloud, provider):
+    old = up(provider, **TWO_HOSTS[provider])
+    new = rent_beside(old)
+    assert ledger.reload(old).hosts == old.hosts and states(old) == ["running", "running"]
+    cloud.configure(termination_seconds=5)
+
+    found = retire_machines(old, quiet, by_choice=True)
+
+    assert (found.hosts, found.deadline, found.relaunches) == (new.hosts, old.deadline, 0)
+    assert [rental.why_ended for rental in found.rentals] == ["moved", None]
+    assert clear_retired(found, quiet).retired, "it waited for the old machines to go"
+    cloud.configure(clock_ahead=10, termination_seconds=0.3)
+    assert not clear_retired(found, quiet, wait=True).retired
+    assert ids(cloud.machines()) == sorted({host.machine_id for host in new.hosts})
+    teardown(found, quiet)
+    assert_nothing_left(cloud)
+
+
+def test_a_replacement_that_was_itself_reclaimed_is_dropped(cloud):
+    old = up("tpu")
+    reclaim(cloud, rent_beside(old))
+    found = relaunch(reclaim(cloud, old), render_boot, quiet)
+    assert ids(cloud.machines()) == [found.hosts[0].machine_id] and states(found) == ["running"]
+    assert [rental.why_ended for rental in found.rentals] == ["reclaimed", "failed", None]
+
+
+def test_the_default_limit_counts_only_relaunches_in_a_row_without_progress(cloud):
+    cluster = ledger.update(up("tpu"), lambda c: replace(c, relaunches=50, fruitless_relaunches=10))
+    with pytest.raises(OverLimit, match="10 times in a row"):
+        retire_machines(reclaim(cloud, cluster), quiet)
+    assert retire_machines(cluster, quiet, progressed=True).fruitless_relaunches == 0
+
+
+def test_a_wait_for_capacity_takes_nothing_from_the_budget(cloud):
+    cluster = up("tpu", price=1, limits={"budget": 1})
+    retire_machines(reclaim(cloud, cluster), quiet)
+    cloud.configure(clock_ahead=2 * 3600)
+    cluster = ledger.update(cluster, lambda current: replace(current, clock_offset=2 * 3600))
+    assert relaunch(cluster, render_boot, quiet).seconds_left() == pytest.approx(3600, abs=60)

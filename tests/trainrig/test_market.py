@@ -116,7 +116,7 @@ def test_spot_is_waited_for_until_the_slack_has_run_out(rig, spot, provider):
     spot.cloud.fail("no_capacity", where="spot")
     running = start(rig, seconds=7200).shows("allows waiting for spot")
     assert not spot.cloud.machines()
-    spot.cloud.configure(clock_ahead=7040)
+    spot.cloud.configure(clock_ahead=7075)
     running.shows("Buying on-demand, because").shows("would not cover a move")
     assert markets(rig) == ["on-demand"] and "cannot finish" not in running.text
     finish(rig, spot, running, [])
@@ -232,7 +232,7 @@ def test_a_record_of_format_1_takes_the_kind_of_its_limit_from_the_inventory(rig
         finish(rig, spot, running.shows("] from "), ["reclaimed"])
 
 
-DELETE = {"aws": "TerminateInstances", "alibaba": "DeleteInstance", "tpu": "*[dD]elete*"}
+DELETE = {"aws": "TerminateInstances", "alibaba": "DeleteInstance", "tpu": "DeleteNode"}
 
 
 @slow
