@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 
 from inventories.boot import RenderBoot
@@ -35,7 +35,7 @@ Fingerprint = Callable[[Offer], str | None]
 def take_first_available(
     client: ProviderClient,
     cluster: Cluster,
-    offers: Sequence[Offer],
+    offers: Iterable[Offer],
     render_boot: RenderBoot,
     report: Report,
     fingerprint: Fingerprint | None,

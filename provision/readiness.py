@@ -63,8 +63,8 @@ def hosts_of(client: ProviderClient, cluster: Cluster, machines: list[Resource])
 def _await_machines(client: ProviderClient, cluster: Cluster, offer: Offer, report: Report) -> list[Resource]:
     wanted = cluster.inventory.machines
     began = time.monotonic()
-    queue = min(wanted.queue_timeout, client.timeouts.queue) if wanted.queued else 0
-    give_up = began + client.timeouts.start + queue
+    start, queue = client.timeouts.start, client.timeouts.queue
+    give_up = began + (min(start + wanted.queue_timeout, queue) if wanted.queued else start)
     last_seen = {slot.name: began for slot in cluster.slots}
     said: set[str] = set()
     while True:

@@ -25,7 +25,7 @@ class Timeouts:
     """After this long, whatever a create call made is taken to show in listings."""
     start: float = 1800
     queue: float = math.inf
-    """A wait in a cloud's queue ends after this, if `machines.queue_timeout` is longer."""
+    """A queued machine is given up after this, whatever `machines.queue_timeout` allows."""
     removal: float = 900
     bake: float = 3600
     quota_release: float = 330

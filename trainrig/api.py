@@ -342,9 +342,15 @@ def plan(inventory: str | Path | None = None, **options: Unpack[Options]) -> Lau
     return Project(inventory, **options).plan()
 
 
-def up(inventory: str | Path | None = None, *, keep: bool = False, **options: Unpack[Options]) -> Cluster:
+def up(
+    inventory: str | Path | None = None,
+    *,
+    keep: bool = False,
+    wait_for_capacity: bool = False,
+    **options: Unpack[Options],
+) -> Cluster:
     """Launches and sets up. Use it in a `with` block, or call `down`."""
-    return Project(inventory, **options).up(keep=keep)
+    return Project(inventory, **options).up(keep=keep, wait_for_capacity=wait_for_capacity)
 
 
 def run(
@@ -354,10 +360,15 @@ def run(
     resume: str | None = None,
     keep: bool = False,
     label: str | None = None,
+    wait_for_capacity: bool = False,
     **options: Unpack[Options],
 ) -> Run:
     """Launches, trains through reclaims, fetches and tears down."""
-    return Project(inventory, **options).run(command, resume=resume, keep=keep, label=label).check_fetched()
+    return (
+        Project(inventory, **options)
+        .run(command, resume=resume, keep=keep, label=label, wait_for_capacity=wait_for_capacity)
+        .check_fetched()
+    )
 
 
 def connect(name: str | None = None, **options: Any) -> Cluster:

@@ -2,6 +2,7 @@
 
 import json
 import signal
+import sys
 from pathlib import Path
 
 import pytest
@@ -94,6 +95,29 @@ def test_a_first_launch_waits_only_when_asked_and_as_long_as_its_lifetime(rig, s
     spot.cloud.configure(clock_ahead=5 * 3600)
     assert "`limits.lifetime` was over" in running.ends(1).text
     spot.assert_empty()
+
+
+def test_set_up_goes_on_while_the_project_is_sent(rig, spot):
+    spot.inventory("tpu")
+    rig.write(
+        "drive.py",
+        """
+        import threading, trainrig
+        from trainrig.events import ProgressStarted, StepFinished
+
+        set_up, overlapped = threading.Event(), []
+
+        def hold_the_upload(event):
+            if isinstance(event, StepFinished):
+                set_up.set()
+            elif isinstance(event, ProgressStarted) and event.progress.title == "Sending the project":
+                overlapped.append(set_up.wait(60))
+
+        run = trainrig.run(command=["cat", "drive.py"], rehearse=True, on_event=hold_the_upload)
+        assert (run.status, overlapped) == ("succeeded", [True])
+        """,
+    )
+    rig("drive.py", program=sys.executable)
 
 
 def test_plan_prices_the_finish(rig, spot):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 
 from images.boot import render_boot
@@ -23,6 +23,7 @@ from trainrig.context import Context
 from trainrig.formats import clock_time, counted
 
 _PRICES_LAST_SECONDS = 900
+_QUEUE_SECONDS = 600
 # The least and the most between two rounds of asking.
 _PAUSE_SECONDS, _REHEARSED_PAUSE_SECONDS = (10, 300), (0.3, 1.5)
 
@@ -41,6 +42,7 @@ class Market:
         self._context, self._fingerprint = context, fingerprint
         self._forecast, self._record = forecast, record
         self._offers, self._priced_at = offers, time.time() if offers else -math.inf
+        self._advice = Advice((), "wait", "no offer is within the inventory's limits", math.inf)
         self._decision = ""
         self._said: set[str] = set()
         self._warned: set[str] = set()
@@ -54,7 +56,7 @@ class Market:
         if noticed or cluster.phase != "up" or (forecast.resumes and not is_on_spot):
             self._refresh_offers(cluster)
         outlook = outlook_of(cluster, self._offers, forecast, noticed)
-        advice = spot_policy.advise(outlook)
+        self._advice = advice = spot_policy.advise(outlook)
         if advice.late:
             self._warn_of_lateness(cluster, outlook)
         if outlook.finish_by is not None:
@@ -76,7 +78,6 @@ class Market:
             give_up = cluster.lifetime_end() or give_up
         shortest, longest = _REHEARSED_PAUSE_SECONDS if cluster.rehearsal else _PAUSE_SECONDS
         while True:
-            advice = None
             try:
                 client = connect_to(cluster)
                 cluster = self._tidy(client, cluster)
@@ -85,60 +86,66 @@ class Market:
                         f"No machine could be had for {cluster.name} before its `limits.lifetime` was over.",
                         "Raise that limit, allow more types or regions, or set `limits.finish_within`.",
                     )
-                advice = self.advise(cluster)
-                return self._ask(client, cluster, advice, self._say_once)
-            except (OutOfCapacity, TryAgain, LoginExpired) as error:
-                is_hopeless = isinstance(error, LoginExpired) and not error.renewable
-                if not wait or is_hopeless or cluster.now() >= give_up:
+                self.advise(cluster)
+                return self._ask(client, cluster, self._say_once)
+            except (NoOffers, TryAgain, LoginExpired) as error:
+                if not (wait and _may_pass(error, cluster)) or cluster.now() >= give_up:
                     raise
-                self._announce_wait(cluster, error, advice, give_up)
-                pause = advice.look_again if advice and isinstance(error, OutOfCapacity) else shortest
+                self._announce_wait(cluster, error, give_up)
+                pause = self._advice.look_again if isinstance(error, NoOffers) else shortest
             _sleep(cluster, min(max(pause, shortest), longest, give_up - cluster.now()))
 
-    def rent_beside(self, cluster: Cluster, advice: Advice, noticed: bool) -> Offer | None:
-        """One round of asking for the cluster's replacement, which `begin_replacement` has recorded."""
-        if (new := cluster.as_replacement()) is None:
-            return None
+    def rent_beside(self, cluster: Cluster, noticed: bool) -> Offer | None:
+        """Follows the last advice for one round, for the replacement that `begin_replacement` recorded."""
         self._said.clear()
         if noticed:
             self._decision = ""
         try:
             report = self._say_once if noticed else lambda line: None
-            return self._ask(connect_to(cluster), new, advice, report).offer
+            return self._ask(connect_to(cluster), cluster, report, noticed).offer
         except NoOffers:
             return None
 
-    def _ask(self, client: ProviderClient, cluster: Cluster, advice: Advice, report: Report) -> Cluster:
+    def _ask(
+        self, client: ProviderClient, cluster: Cluster, report: Report, noticed: bool = False
+    ) -> Cluster:
+        """One round, for the cluster or for its replacement. A refusal takes time, so each has new advice."""
+        target, refused = cluster.as_replacement() or cluster, None
         if not wants_spot(cluster.inventory):
-            return self._take(client, cluster, self._offers, report)
-        by_name, refused = {str(offer): offer for offer in self._offers}, None
+            return self._take(client, target, self._offers, report)
+
+        def spot_offers() -> Iterator[Offer]:
+            tried: set[str] = set()
+            while pool := next((pool for pool in self._advice.try_spot if pool not in tried), None):
+                tried.add(pool)
+                yield next(offer for offer in self._offers if str(offer) == pool)
+                self.advise(cluster, noticed)
+
         try:
-            if advice.try_spot:
-                got = self._take(client, cluster, [by_name[pool] for pool in advice.try_spot], report)
-                if self._decision and advice.otherwise != "stay":
+            if self._advice.try_spot:
+                got = self._take(_with_short_queue(client, cluster), target, spot_offers(), report)
+                if self._decision and self._advice.otherwise != "stay":
                     self.decide(f"Took {got.offer}", "spot can be had again")
                 return got
         except NoOffers as error:
             # The machines that are about to go may hold the very quota that was lacking.
-            own_quota = cluster.is_replacement and any(isinstance(each, NoQuota) for each in error.refusals)
-            if advice.otherwise != "on-demand" or own_quota:
+            own_quota = target.is_replacement and any(isinstance(each, NoQuota) for each in error.refusals)
+            if self._advice.otherwise != "on-demand" or own_quota:
                 raise
             refused = error
-        if advice.otherwise != "on-demand":
+        if self._advice.otherwise != "on-demand":
             raise OutOfCapacity("No spot offer is left within the inventory's limits.")
-        self.decide("Buying on-demand", f"{'no spot offer was granted and ' * bool(refused)}{advice.reason}")
+        tried_spot = "no spot offer was granted and " if refused else ""
+        self.decide("Buying on-demand", tried_spot + self._advice.reason)
         try:
-            return self._take(client, cluster, [o for o in self._offers if o.market == "on-demand"], report)
+            return self._take(client, target, [o for o in self._offers if o.market == "on-demand"], report)
         except NoOffers as error:
             raise _both(refused, error) from None
 
     def _take(
-        self, client: ProviderClient, cluster: Cluster, offers: Sequence[Offer], report: Report
+        self, client: ProviderClient, cluster: Cluster, offers: Iterable[Offer], report: Report
     ) -> Cluster:
         cluster = ledger.update_unless_going_down(cluster, lambda current: current)
-        if cluster.inventory.limits.finish_within:
-            # Time in a cloud's queue is slack too, and the policy is to say how much of that is spent.
-            client = replace(client, timeouts=replace(client.timeouts, queue=0))
         return take_first_available(client, cluster, offers, render_boot, report, self._fingerprint)
 
     def _tidy(self, client: ProviderClient, cluster: Cluster) -> Cluster:
@@ -154,7 +161,7 @@ class Market:
             self._offers = recovery.current_offers(connect_to(cluster), cluster, self._say_once)
             self._priced_at = time.time()
         left = outlook_of(cluster, (), Forecast(), noticed=False).budget_left
-        if left is not None and cluster.phase != "up":
+        if left is not None and self._offers and cluster.phase != "up":
             hourly = {offer: hourly_ceiling(offer, cluster.inventory) or 0 for offer in self._offers}
             if all(left <= price * max(offer.shortest_rental, 1) / 3600 for offer, price in hourly.items()):
                 raise OverLimit(
@@ -162,9 +169,10 @@ class Market:
                     "Raise the budget, and resume the run.",
                 )
 
-    def _announce_wait(self, cluster: Cluster, error: Exception, advice: Advice | None, end: float) -> None:
+    def _announce_wait(self, cluster: Cluster, error: Exception, end: float) -> None:
         self._say_once(f"{error}\nWaiting, and carrying on once that works.", self._context.warn)
-        if advice and isinstance(error, OutOfCapacity):
+        if self._offers and isinstance(error, NoOffers):
+            advice = self._advice
             is_spot = wants_spot(cluster.inventory) and advice.otherwise == "wait"
             offers = [offer for offer in self._offers if offer.market != "on-demand" or not is_spot]
             types = " or ".join(dict.fromkeys(offer.instance_type for offer in offers))
@@ -214,6 +222,22 @@ class Market:
             self._record(text)
 
 
+def _may_pass(error: Exception, cluster: Cluster) -> bool:
+    """Prices above `max_price` fall again. With a finish time, on-demand steps in for any refusal of spot."""
+    if isinstance(error, LoginExpired):
+        return error.renewable
+    if isinstance(error, NoOffers) and not isinstance(error, OutOfCapacity):
+        return cluster.is_relaunch and (not error.refusals or bool(cluster.inventory.limits.finish_within))
+    return True
+
+
+def _with_short_queue(client: ProviderClient, cluster: Cluster) -> ProviderClient:
+    """Time in a cloud's queue is slack too, and the policy is to say how much of that is spent."""
+    if not cluster.inventory.limits.finish_within:
+        return client
+    return replace(client, timeouts=replace(client.timeouts, queue=_QUEUE_SECONDS))
+
+
 def _both(spot: NoOffers | None, on_demand: NoOffers) -> NoOffers:
     """One error for the refusals of both markets. It is worth waiting if either is."""
     if spot is None:
@@ -221,7 +245,9 @@ def _both(spot: NoOffers | None, on_demand: NoOffers) -> NoOffers:
     kind = OutOfCapacity if OutOfCapacity in (type(spot), type(on_demand)) else NoOffers
     lines = [*spot.message.splitlines(), *on_demand.message.splitlines()[1:]]
     remedies = dict.fromkeys([*spot.remedy.splitlines(), *on_demand.remedy.splitlines()])
-    return kind("\n".join(lines), "\n".join(remedies))
+    both = kind("\n".join(lines), "\n".join(remedies))
+    both.refusals = (*spot.refusals, *on_demand.refusals)
+    return both
 
 
 def _sleep(cluster: Cluster, seconds: float) -> None:

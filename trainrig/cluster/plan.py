@@ -63,6 +63,8 @@ def make_plan(
         notes.append("There is no `job.storage`, so results not fetched by the deadline are destroyed.")
     if found.rents:
         notes += _notes_on_time(inventory, offers, found.rehearsal)
+    elif inventory.limits.finish_within:
+        notes.append("`limits.finish_within` has no effect, because nothing is rented.")
     kept = replace(found, offers=offers, notes=tuple(notes))
     return LaunchPlan(**vars(kept), stack=stacks.get(offers[0].instance_type))
 

@@ -13,7 +13,7 @@ from inventories.errors import TrainrigError
 from provision import ledger, recovery
 from provision.budget import budget_left, hourly_ceiling
 from provision.cluster import Cluster
-from provision.errors import GoingDown, OverLimit, TryAgain
+from provision.errors import GoingDown, OverLimit, TryAgain, Unwritable
 from provision.offers import Offer
 from provision.spot_policy import Advice
 from remote.launchers import notice_source
@@ -63,7 +63,8 @@ class Watch:
         try:
             recovery.cancel_replacement(self._cluster)
             with self._acting:
-                recovery.drop_replacement(self._cluster, self._context.note)
+                if (cluster := ledger.reload(self._cluster)) and cluster.replacement:
+                    recovery.drop_replacement(cluster, self._context.note)
         except GoingDown:
             pass
         except TrainrigError as error:
@@ -145,7 +146,8 @@ class Watch:
         source = notice_source(cluster.inventory.provider) if len(cluster.slots) == 1 else None
         old_end = min(cluster.now() + source.warning_seconds, cluster.deadline or 0) if source else None
         self._context.note("Asking for the replacement while the job saves")
-        if not self._rent_beside(cluster, self.market.advise(cluster, noticed=True), old_end):
+        self.market.advise(cluster, noticed=True)
+        if not self._rent_beside(cluster, old_end, noticed=True):
             self._context.note("There is no replacement yet. It is asked for again once the job has saved.")
 
     def _reconsider(self, cluster: Cluster) -> None:
@@ -158,7 +160,7 @@ class Watch:
         elif is_due or advice.otherwise == "wait":
             self.market.decide("Looking for spot machines", advice.reason)
             self._reconsider_at = time.time() + advice.look_again
-            offer = self._rent_beside(cluster, advice, None) if advice.try_spot else None
+            offer = self._rent_beside(cluster, None, noticed=False) if advice.try_spot else None
             if offer or advice.otherwise == "wait":
                 self._move(offer, advice)
 
@@ -175,13 +177,13 @@ class Watch:
                 raise
             self._is_leaving = True
 
-    def _rent_beside(self, cluster: Cluster, advice: Advice, old_end: float | None) -> Offer | None:
+    def _rent_beside(self, cluster: Cluster, old_end: float | None, noticed: bool) -> Offer | None:
         offer = None
         with recovery.only_launcher(cluster):
             cluster = recovery.begin_replacement(cluster, old_end)
             try:
                 if not self._closed and (cluster := self._make_room_in_budget(cluster)).replacement:
-                    offer = self.market.rent_beside(cluster, advice, self._noticed)
+                    offer = self.market.rent_beside(cluster, noticed)
             finally:
                 if offer is None and not self._closed:
                     recovery.drop_replacement(cluster, lambda line: None)
@@ -232,7 +234,7 @@ class Watch:
                 self._context.note(f"Changeover: {changeover.describe()}")
                 self._job.note("changeover", changeover.began, changeover.describe(), changeover.ended)
             if stepped:
-                with suppress(GoingDown):
+                with suppress(GoingDown, Unwritable):
                     ledger.update(self._cluster, partial(self._with_changeover, stepped))
 
     def _with_changeover(self, stepped: float, cluster: Cluster) -> Cluster:
