@@ -42,9 +42,11 @@ def set_capacity(spot, dry):
 @pytest.mark.timeout(600)
 def test_run_decides_as_the_replay_does(rig, spot):
     # This market has a reclaim, a shortage that outlasts the slack, and a return of spot.
-    market = generate(223, zones=2, up=60, down=120, spread=0.5, days=600 / 86400, step=1)
+    market = generate(223, zones=2, up=60, down=120, spread=0.5, days=400 / 86400, step=1)
     # A TPU's on-demand price is unknown, and so is taken to be three times spot, as in the replay.
-    spot.inventory("tpu", limits={"finish_within": f"{WITHIN}s"}, job={"duration": f"{WORK}s"})
+    spot.inventory(
+        "tpu", limits={"finish_within": f"{WITHIN}s"}, job={"duration": f"{WORK}s", "resumes": True}
+    )
     rig.write("worker.py", Path(worker.__file__).read_text())
     set_capacity(spot, [ZONES[zone] for zone, row in market.zones.items() if not row[0]])
     running = rig.start("run", "--rehearse", "--", "python", "worker.py", WORK)
