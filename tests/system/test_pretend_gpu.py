@@ -130,6 +130,12 @@ def test_verify_uses_cudnn_cublas_and_nccl_with_and_without_xla(on_cards, stamp)
     assert "an allreduce on 2 GPU devices" in outcome.output
 
 
+def test_verify_keeps_to_a_jobs_own_cards(on_cards, stamp):
+    outcome = on_cards(verify_script(2, ignore_results=True), cards=2, TRAINRIG_DEVICES="1")
+    assert outcome.code == 0 and stamp.read_text().startswith("gpu 1 1 "), outcome.output
+    assert "on 1 GPU device" in outcome.output
+
+
 def test_verify_lets_jobs_start_when_only_xla_fails_and_says_how(on_cards, stamp, broken_xla):
     outcome = on_cards(verify_script(1, ignore_results=True), **broken_xla)
     assert outcome.code == 0 and not stamp.exists(), outcome.output

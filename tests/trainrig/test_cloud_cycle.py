@@ -1,5 +1,6 @@
 """The commands against the stand-in clouds."""
 
+import fcntl
 import signal
 import time
 
@@ -130,7 +131,7 @@ def test_extend_is_read_back_from_the_host_and_stays_within_the_budget(rig, spot
     assert rig.clusters()[0]["deadline"] == after
 
 
-def test_an_idle_machine_ends_but_not_while_it_holds_the_only_results(rig, spot):
+def test_an_idle_machine_ends_but_not_while_it_holds_the_only_results_or_waiting_work(rig, spot):
     spot.inventory(limits={"idle": "1h"})
     rig("up", "--rehearse")
     rig("train", "--detach", *WRITES)
@@ -141,9 +142,16 @@ def test_an_idle_machine_ends_but_not_while_it_holds_the_only_results(rig, spot)
     limit.with_suffix(".new").replace(limit)
     time.sleep(7)
     assert spot.cloud.machines()
-    rig("pull")
+    first = rig.latest.resolve()
+    with open(limit.with_name("job.lock")) as host:
+        fcntl.flock(host, fcntl.LOCK_EX)
+        rig("train", "--queue", "--detach", "--", "true")
+        rig("pull")
+        time.sleep(1)
+        assert int((home / ".trainrig/deadline").read_text()) > time.time() + 60
+        rig("stop")
     eventually(lambda: not spot.cloud.machines())
-    assert (rig.latest / "output/hosts").exists()
+    assert (first / "output/hosts").exists()
     assert rig("status", "--json").json["clusters"][0]["hosts"][0]["state"] == "gone"
     rig("down")
     spot.assert_empty()

@@ -22,6 +22,20 @@ print("started", flush=True)
 while not os.path.exists(f"{folder}/{name}.done"):
     time.sleep(0.02)
 """
+WITH_A_VERIFY_STEP = """
+import dataclasses, pathlib, trainrig
+from inventories.vocabulary import Step
+from trainrig.cluster import setup
+
+script = '''echo "${{TRAINRIG_DEVICES:-all}}" >>{notes}/verified
+[ -e {notes}/mended ] || {{ echo this card is broken; exit 1; }}'''
+resolve = setup.resolve_stack
+setup.resolve_stack = lambda *a: dataclasses.replace(resolve(*a), steps=(Step("verify", script),))
+for _ in range(3):
+    run = trainrig.Project(hosts=["lab"]).train(["python", "job.py", "a", "{notes}"], devices=1)
+    print(run.status, run.exit_code, run.log().strip())
+    pathlib.Path("{notes}/mended").touch()
+"""
 
 
 class Lab:
@@ -216,3 +230,12 @@ def test_down_asks_about_waiting_work_and_starts_none_of_it(rig, lab):
     rig("down", "--yes")
     assert sorted(lab.order()) == ["a", "b"] and not rig.clusters()
     assert {lab.record(run)["status"] for run in runs} == {"stopped"}
+
+
+def test_where_cards_are_busy_the_job_verifies_the_stack_on_its_own(rig, lab):
+    lab.host(cards=2).use(0)
+    rig.write("drive.py", WITH_A_VERIFY_STEP.format(notes=lab.notes))
+    lab.finish("a")
+    said = rig("drive.py", program="python").stdout
+    assert said.splitlines() == ["failed 1 this card is broken", "succeeded 0 started", "succeeded 0 started"]
+    assert (lab.notes / "verified").read_text().split() == ["1", "1"] and lab.order() == ["a", "a"]
