@@ -44,6 +44,8 @@ class Stack:
     """The packages that the user's requirements may not move."""
     requirements: Mapping[str, str] = field(default_factory=dict)
     """The user's, as the host gets them."""
+    late_check: str = ""
+    """The script of the verify step, when that is left to the next job."""
 
 
 def resolve_stack(inventory: Inventory, target: Target, requirements: Mapping[str, str]) -> Stack:

@@ -54,8 +54,11 @@ def assign_ranks(
 
     def peers(rank: int) -> PeerGroup:
         tf_config = None if plans else _tf_config(rank, nodes)
+        place = sorted(nodes, key=lambda node: lock_order(node.session, node.info)).index(nodes[rank])
         first, size = nodes[0], len(nodes) if may_wait else 0
-        return PeerGroup(first.address, first.info.free_ports[1], token, nodes[rank].address, tf_config, size)
+        return PeerGroup(
+            first.address, first.info.free_ports[1], token, nodes[rank].address, tf_config, size, place
+        )
 
     return [
         RankAssignment(
@@ -67,6 +70,11 @@ def assign_ranks(
         )
         for rank in range(len(nodes))
     ]
+
+
+def lock_order(session: Session, info: HostInfo) -> tuple[str, str]:
+    """Everyone takes hosts in this order, so that no two jobs each hold what the other waits for."""
+    return session.connection.host_key, info.folder
 
 
 def notice_source(provider: str) -> NoticeSource | None:

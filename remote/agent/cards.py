@@ -48,8 +48,10 @@ def take(request: CardRequest | None) -> Held:
             raise Busy("another job is running")
         if request and count:
             held.cards = _take_cards(held, request.among, count)
-        elif request and not all(_share_with_accounts(held, card, fcntl.LOCK_SH) for card in request.among):
-            raise Busy("a job of another account holds a card")
+        elif request:
+            is_free = not request.alone or all(map(_is_unlocked, request.among))
+            if not (is_free and all(_share_with_accounts(held, c, fcntl.LOCK_SH) for c in request.among)):
+                raise Busy("a job of another account holds a card")
     except BaseException:
         held.release()
         raise

@@ -31,7 +31,7 @@ def describe(project: str, trees: list[str], free_ports: int) -> HostDescription
         hostname=os.uname().nodename,
         address=paths.SSH_ADDRESS,
         ssh_port=int(paths.SSH_PORT),
-        free_ports=_free_ports(free_ports),
+        free_ports=choose_ports(free_ports),
         folder=paths.HOST,
         cache=paths.CACHE,
         entry=[sys.executable, "-I", "-S", paths.ENTRY],
@@ -95,7 +95,7 @@ def free_port() -> int:
             return port
 
 
-def _free_ports(count: int) -> list[int]:
+def choose_ports(count: int) -> list[int]:
     ports: set[int] = set()
     while len(ports) < count:
         ports.add(free_port())

@@ -59,7 +59,7 @@ def start(job: HostJob, code_version: str) -> bool:
 
 
 def _supervise(job: HostJob, run: str, folder: str, start_lock: cards.Held) -> None:
-    stack = installed_stack(job.project)  # The job keeps it, whatever is set up while it waits.
+    stack = job.stack or installed_stack(job.project)
     try:
         turn = Turn(job, folder, needs_check=bool(stack and stack.check))
     except cards.Busy:
@@ -121,6 +121,8 @@ def withdraw(run: str, attempt: int) -> bool:
     """Takes a job out of the queue, unless it has begun. It leaves nothing to fetch."""
     folder = paths.attempt_folder(run, attempt)
     if not tasks.stop_request(folder) and queue.withdraw(run, attempt):
-        write_record(f"{folder}/saved.json", {"at": time.time()})
-        tasks.request_stop(folder, "user", 0)
-    return os.path.exists(f"{folder}/saved.json") and tasks.state_of(folder).waiting
+        tasks.request_stop(folder, "withdrawn", 0)
+    if (request := tasks.stop_request(folder)) is None or request.reason != "withdrawn":
+        return False
+    write_record(f"{folder}/saved.json", {"at": time.time()})
+    return True

@@ -33,7 +33,7 @@ def run(project: str, stack: InstalledStack, folder: str, turn: Turn) -> None:
         processes.kill_process_tree(f"step-{check.pid}", check.pid, grace=0)
     if check.returncode:
         raise NeverStarted(None, processes.exit_code(check.returncode))
-    if installed_stack(project) == stack:
+    if (installed := installed_stack(project)) and installed.spec == stack.spec:
         record_stack(project, stack.spec)
 
 

@@ -1,7 +1,7 @@
 """Lets one host's failure or preemption stop the others, also while the laptop is away.
 
 The first host listens on its private address for as long as the job runs. A message is the job's random
-token, a word and a time limit. It can ask for a stop, or say that a queued job may begin.
+token, a word and a number. It can ask for a stop, or say how many hosts are ready to begin.
 """
 
 from __future__ import annotations
@@ -20,6 +20,10 @@ REASONS: tuple[StopReason, ...] = ("peer", "notice", "deadline", "user", "shutdo
 _JOIN_SECONDS = 120
 
 
+class NeverReady(Exception):
+    pass
+
+
 class Peers:
     def __init__(self, group: PeerGroup, rank: int, folder: str) -> None:
         self._folder = folder
@@ -28,10 +32,10 @@ class Peers:
         self._connections: list[socket.socket] = []
         self._stop_message: str | None = None
         self._lock = threading.Lock()
-        self._joined, self._go = threading.Event(), threading.Event()
+        self._joined = threading.Event()
         self._rank, self._size, self._created = rank, group.size, time.monotonic()
         self._ready = 0
-        self._is_ready = self._has_left = False
+        self._has_left = False
         if rank:
             threading.Thread(target=self._join, daemon=True).start()
         else:
@@ -46,35 +50,29 @@ class Peers:
                 for connection in self._connections:
                     self._send(connection, self._stop_message)
 
-    def all_ready(self, wait: float) -> bool:
-        """Says that this host is ready. True once the first host has heard that from all."""
-        if self._joined.wait(wait) and not self._is_ready:
-            self._is_ready = True
-            if self._rank:
-                self._send(self._connections[0], "ready 0")
-            else:
-                self._count_ready()
-        return self._go.wait(wait)
+    def say_ready(self) -> None:
+        if self._rank:
+            self._send(self._connections[0], "ready 0")
+        else:
+            self._count_ready()
 
-    def problem(self) -> str:
-        """Why the hosts will never all be ready."""
+    def are_ready(self, count: int) -> bool:
+        """Whether the first host has heard that from so many. Raises NeverReady if it never will."""
         has_left = self._has_left  # Read first: a host may say its last word and leave in between.
-        if self._go.is_set() or tasks.stop_request(self._folder):
-            return ""
+        if self._joined.is_set() and self._ready >= count:
+            return True
         if has_left:
-            return "the job has ended on another host before it began"
+            raise NeverReady("the job has ended on another host before it began")
         is_complete = len(self._connections) >= (1 if self._rank else self._size - 1)
         if not is_complete and time.monotonic() - self._created > _JOIN_SECONDS:
-            return f"to begin together, the job's hosts must reach {self._address[0]}:{self._address[1]}"
-        return ""
+            raise NeverReady(f"to begin together, the hosts must reach {self._address[0]}:{self._address[1]}")
+        return False
 
     def _count_ready(self) -> None:
         with self._lock:
+            for connection in self._connections:
+                self._send(connection, f"count {self._ready + 1}")
             self._ready += 1
-            if self._ready == self._size:
-                for connection in self._connections:
-                    self._send(connection, "go 0")
-                self._go.set()
 
     def _listen(self) -> None:
         family = socket.AF_INET6 if ":" in self._address[0] else socket.AF_INET
@@ -108,13 +106,13 @@ class Peers:
         try:
             with connection.makefile("rb") as messages:
                 while (message := messages.readline(200).split())[:1] == [self._token]:
-                    _, word, grace = (part.decode() for part in message)
+                    _, word, number = (part.decode() for part in message)
                     if reason := next((reason for reason in REASONS if reason == word), None):
-                        tasks.request_stop(self._folder, reason, int(grace))
+                        tasks.request_stop(self._folder, reason, int(number))
                     elif word == "ready":
                         self._count_ready()
-                    elif word == "go":
-                        self._go.set()
+                    elif word == "count":
+                        self._ready = int(number)
                     else:
                         self._add(connection)
         except OSError:
@@ -125,6 +123,8 @@ class Peers:
     def _add(self, connection: socket.socket) -> None:
         with self._lock:
             self._connections.append(connection)
+            if self._ready and not self._rank:
+                self._send(connection, f"count {self._ready}")
             if self._stop_message:
                 self._send(connection, self._stop_message)
 

@@ -13,7 +13,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any, Literal
 
-    StopReason = Literal["user", "peer", "notice", "deadline", "shutdown", "move"]
+    StopReason = Literal["user", "peer", "notice", "deadline", "shutdown", "move", "withdrawn"]
     StepOutcome = Literal["", "ok", "changed", "reboot", "failed", "skipped"]
 
 
@@ -181,6 +181,8 @@ class PeerGroup(Message):
     """For `launcher: direct`."""
     size: int = 0
     """How many hosts must be ready before any begins. Zero when each begins at once."""
+    place: int = 0
+    """How many must be ready before this one takes its cards."""
 
 
 class Card(Message):
@@ -193,6 +195,8 @@ class CardRequest(Message):
     among: list[Card]
     count: int | None
     """Unset for the whole host."""
+    alone: bool = False
+    """With the whole host: also wait for other accounts' jobs that have taken it whole."""
 
 
 class MpiHost(Message):
@@ -263,6 +267,8 @@ class HostJob(Message):
     queue: bool = False
     ports: list[int] | None = None
     """Kept from other jobs for as long as this one waits or runs."""
+    stack: InstalledStack | None = None
+    """The one that was set up for it. Unset for whichever is installed."""
     data_of: str = ""
     """The run that downloaded `job.data`, if another."""
 

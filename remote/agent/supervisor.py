@@ -121,7 +121,7 @@ class Supervisor:
 
             peers = Peers(job.peers, job.rank, self._folder)
             self._stop_peers = peers.request_stop
-        self._turn.await_cards()
+        self._turn.await_cards(peers)
         if self._stack and self._stack.check:
             from . import late_check
 

@@ -18,6 +18,8 @@ if TYPE_CHECKING:
 
 # Larger files are linked into a snapshot. Pushes replace files and never write into them, so links are safe.
 _COPY_BELOW = 4 << 20
+_PUSH_PATIENCE_SECONDS = 120
+"""How long a starting job lets another terminal's push go on."""
 
 
 def _manifest_path(tree: str) -> str:
@@ -169,7 +171,9 @@ class _MadeOnHost:
 def lock_tree(tree: str, may_be_ended: bool = True) -> int:
     """Lock a tree. An earlier push whose connection stalled would hold it for ever, and is ended."""
     path = _manifest_path(tree) + ".lock"
-    lock = take_lock(path)
+    give_up = time.monotonic() + (0 if may_be_ended else _PUSH_PATIENCE_SECONDS)
+    while (lock := take_lock(path)) is None and time.monotonic() < give_up:
+        time.sleep(0.02)
     if lock is None:
         with open(path) as file:
             holder = file.read()

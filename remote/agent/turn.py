@@ -58,7 +58,7 @@ class Turn:
         if self._ticket:
             self._ticket.close()
 
-    def await_cards(self) -> None:
+    def await_cards(self, peers: Peers | None) -> None:
         if not self._ticket:
             return
         is_first, ticket = threading.Event(), self._ticket
@@ -70,6 +70,8 @@ class Turn:
         threading.Thread(target=wait_in_line, daemon=True).start()
         while not is_first.wait(_SLOW_TICK):
             self.raise_if_stopped()
+        if peers and self._job.peers:
+            self._await_peers(peers, self._job.peers.place)
         while self._held is None:
             self._raise_if_over(every=_SLOW_TICK)
             try:
@@ -82,15 +84,13 @@ class Turn:
         """It stays first in line until every host is ready, so that all hosts keep one order."""
         if not self._is_delayed:
             return
-        while peers and self._waits_for_peers and not peers.all_ready(_TICK):
-            self._say("its other hosts are not ready")
-            self._raise_if_over(every=_SLOW_TICK)
-            if problem := peers.problem():
-                os.write(2, f"trainrig: {problem}\n".encode())
-                raise NeverStarted("peer")
+        if peers and self._job.peers and self._waits_for_peers:
+            self._await_peers(peers, 0)
+            peers.say_ready()
+            self._await_peers(peers, self._job.peers.size)
         self._raise_if_over(every=0)
         if self._ticket and not self._ticket.use():
-            raise NeverStarted("user")
+            raise NeverStarted("withdrawn")
         self._begin()
 
     def devices(self) -> dict[str, str]:
@@ -117,6 +117,19 @@ class Turn:
     def raise_if_stopped(self) -> None:
         if stop := tasks.stop_request(self._folder):
             raise NeverStarted(stop.reason)
+
+    def _await_peers(self, peers: Peers, count: int) -> None:
+        from .peers import NeverReady
+
+        try:
+            while not peers.are_ready(count):
+                self._say("its other hosts are not ready")
+                self._raise_if_over(every=_SLOW_TICK)
+                time.sleep(_TICK)
+        except NeverReady as problem:
+            self.raise_if_stopped()
+            os.write(2, f"trainrig: {problem}\n".encode())
+            raise NeverStarted("peer") from None
 
     def _raise_if_over(self, every: float) -> None:
         """No job starts on a machine that is about to end."""

@@ -136,3 +136,28 @@ def test_a_grid_through_the_api(rig, monkeypatch):
             {"name": ["slow"] * 4}, f"python trial.py {rig.folder} {{name}}", wait=False
         )
     assert [run.status for run in left] == ["stopped"] * 4 and not rig.clusters()
+
+
+def test_a_stopped_trial_is_not_moved_and_resumes_by_itself_on_one_host(rig):
+    rig.inventory(machines={"count": 2})
+    rig("up")
+    running = grid(rig, "slow1,slow2,3,4,5,6")
+    eventually(lambda: len(started(rig)) == 2 and all(t["attempts"] for t in trials(rig)))
+    ids = [trial["id"] for trial in trials(rig)]
+    rig("stop", "--run", ids[4])
+    rig("stop", "--run", ids[1])  # Its host runs dry, and looks at the other's queue.
+    running.shows("(name=3) succeeded")
+    (rig.folder / "gate").touch()
+    running.ends(143)
+    assert "5" not in started(rig)
+    rig("train", "--resume", ids[4])
+    assert started(rig).count("5") == 1 and trials(rig)[4]["hosts"] == ["host-0"]
+
+
+def test_stop_also_reaches_trials_that_are_still_being_sent(rig, servers):
+    servers.add("a")
+    sending = grid(rig, ",".join(["slow"] * 200), "--hosts", "a")
+    eventually(lambda: started(rig))
+    rig("stop")
+    assert "Unfinished: 200 trials" in sending.ends(143).text
+    assert started(rig) == ["slow"] and {t["status"] for t in trials(rig)} <= {"stopped", "preparing"}

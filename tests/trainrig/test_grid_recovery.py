@@ -115,6 +115,19 @@ def test_a_grid_that_is_taken_down_resumes_on_new_machines(rig, spot, sweep):
     spot.assert_empty()
 
 
+def test_each_trial_takes_a_whole_slice_and_a_stopped_grid_resumes_on_it(rig, spot, sweep):
+    spot.inventory("tpu", {"type": "v5litepod-16"})
+    sweep.start(3, "--detach").ends()
+    hosts = len(rig.clusters()[0]["hosts"])
+    eventually(lambda: len(sweep.noted("started")) == hosts)
+    assert "run --provider tpu --rehearse --resume" in rig("stop").text and hosts > 1
+    sweep.open(1, 2, 3)
+    rig("run", "--rehearse", "--resume", sweep.trials()[0]["grid"], code=3)
+    assert [(t["status"], len(t["hosts"])) for t in sweep.trials()][::2] == [("succeeded", hosts)] * 2
+    assert [name for name in sweep.noted("ended") if name != "2"] == ["1"] * hosts + ["3"] * hosts
+    spot.assert_empty()
+
+
 def test_the_deadline_ends_the_whole_grid_and_starts_no_further_trial(rig, spot, sweep):
     spot.inventory(limits={"lifetime": "1h"})
     running = sweep.start(3)

@@ -203,6 +203,14 @@ def test_a_queued_job_on_two_hosts_begins_on_both_together(rig, lab):
     assert lab.order() in (["a", "c", "c", "d", "d"], ["a", "d", "d", "c", "c"])
 
 
+def test_a_queued_job_waits_for_another_accounts_whole_host(lab):
+    lab.host(cards=1).install(lab.host("same-machine").home)
+    lab.detach("a")
+    waiting = lab.start("b", "--queue", hosts="same-machine").shows("a job of another account holds a card")
+    lab.finish("a", "b")
+    waiting.ends()
+
+
 def test_mpi_jobs_side_by_side_count_their_slots_from_their_cards(rig, lab):
     if not shutil.which("mpirun"):
         pytest.skip("OpenMPI is not installed")

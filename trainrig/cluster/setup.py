@@ -76,21 +76,13 @@ def prove_deadline(group: ConnectionGroup) -> None:
 def stale_stacks(group: ConnectionGroup, stacks: Stacks) -> Stacks:
     def is_current(session: Session) -> bool:
         installed = group.info[session].stack
-        return bool(installed and installed.verified and installed.spec == _spec(stacks[session]))
+        return bool(installed and installed.verified and installed.spec == stack_spec(stacks[session]))
 
     return {session: stack for session, stack in stacks.items() if not is_current(session)}
 
 
-def install(
-    group: ConnectionGroup,
-    stacks: Stacks,
-    workspace: Workspace,
-    late_checks: Mapping[Session, str] | None = None,
-) -> None:
-    """A host whose new driver shows other cards gets another stack, which replaces its entry in `stacks`.
-
-    `late_checks` holds the script with which a host's next job verifies the stack, where no step does.
-    """
+def install(group: ConnectionGroup, stacks: Stacks, workspace: Workspace) -> None:
+    """A host whose new driver shows other cards gets another stack, which replaces its entry in `stacks`."""
     if not stacks:
         return
     context = group.context
@@ -100,7 +92,7 @@ def install(
         open_build_cache(group.target.cluster) as builds,
         context.progress("Setting up", "steps") as progress,
     ):
-        _Installer(group, stacks, workspace, builds, progress, late_checks or {}).run()
+        _Installer(group, stacks, workspace, builds, progress).run()
 
 
 def run_host_steps(
@@ -149,9 +141,7 @@ class _Installer:
         workspace: Workspace,
         builds: BuildCache,
         progress: Progress,
-        late_checks: Mapping[Session, str],
     ) -> None:
-        self._late_checks = late_checks
         self._group, self._stacks, self._workspace = group, stacks, workspace
         self._builds, self._progress = builds, progress
         self._first = next(iter(stacks))
@@ -194,9 +184,9 @@ class _Installer:
         if session in self._new_drivers and not session.host.machine_id:
             # Only a working driver tells a display card from the others.
             self._group.gather_facts(session)
-            before = _spec(self._stacks[session])
+            before = stack_spec(self._stacks[session])
             self._allow_driver_change(session)
-            if _spec(self._stacks[session]) != before:
+            if stack_spec(self._stacks[session]) != before:
                 self._run(session)
 
     def _allow_driver_change(self, session: Session) -> None:
@@ -214,8 +204,8 @@ class _Installer:
 
     def _run_through_reboot(self, session: Session, only_first: int | None) -> None:
         stack, secrets = self._stacks[session], self._workspace.secrets
-        steps, spec = stack.steps[:only_first], _spec(stack) if only_first is None else None
-        check = self._late_checks.get(session, "")
+        steps, spec = stack.steps[:only_first], stack_spec(stack) if only_first is None else None
+        check = stack.late_check
 
         def count(event: StepEvent) -> None:
             if event.outcome:
@@ -259,7 +249,7 @@ def _reboot(group: ConnectionGroup, session: Session) -> None:
     start_idle_timer(group.target, session)
 
 
-def _spec(stack: Stack) -> StackSpec:
+def stack_spec(stack: Stack) -> StackSpec:
     """The variables tell the trainer which devices it must find."""
     env = {}
     if "tensorflow" in stack.versions:

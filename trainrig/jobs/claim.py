@@ -23,6 +23,7 @@ from trainrig.jobs.grid import (
     create_trials,
     find_grid,
     grid_spec,
+    is_called_off,
     remove_if_unused,
     reopen_trials,
     resumed_grid_spec,
@@ -130,9 +131,8 @@ def _save(context: Context, approved: ApprovedRun) -> tuple[JobSpec, list[RunFol
         run, spec = save_spec(context, spec, next(iter(earlier), None), new_code)
         return spec, [run], []
     if earlier:
-        trials = reopen_trials(
-            context, spec, unfinished(earlier), options.new_code and not approved.interrupted
-        )
+        is_resume = not approved.interrupted
+        trials = reopen_trials(context, spec, unfinished(earlier), options.new_code and is_resume, is_resume)
     else:
         trials = create_trials(context, spec, options)
         context.note(f"Grid {trials[0].run.read().grid}: {counted(len(trials), 'trial')}")
@@ -173,6 +173,8 @@ def _interrupted_runs(
     resumed_grid = find_grid(context.project, options.resume)
     for runs, record in _claims_on(context.project, name):
         if grid := record.managed.grid if record.managed else None:
+            if resumed_grid == runs and all(map(is_called_off, unfinished(runs))) and unfinished(runs):
+                return []  # The user stopped it, and wants another attempt.
             template = options.command or inventory.job.command
             commands = [list(fill(template, params)) for params in options.grid]
             same = resumed_grid == runs or commands == [run.read().command for run in runs]

@@ -93,9 +93,13 @@ def resumed_grid_spec(
     return replace(resumed_spec(context, inventory, runs[0], replace(options, command=())), is_trial=True)
 
 
-def reopen_trials(context: Context, spec: JobSpec, runs: Sequence[RunFolder], new_code: bool) -> list[Trial]:
+def reopen_trials(
+    context: Context, spec: JobSpec, runs: Sequence[RunFolder], new_code: bool, is_resume: bool = True
+) -> list[Trial]:
     trials = []
     for run in runs:
+        if is_resume:
+            (run.private / "called-off").unlink(missing_ok=True)
         record = run.read()
         spec = replace(spec, command=tuple(record.command), params=record.params)
         trials.append(Trial(*save_spec(context, spec, run, new_code)))
@@ -112,6 +116,15 @@ def find_grid(project: Path, name: str | None) -> list[RunFolder]:
 
 def unfinished(runs: Iterable[RunFolder]) -> list[RunFolder]:
     return [run for run in runs if run.read().status not in FINISHED]
+
+
+def call_off(run: RunFolder) -> None:
+    """Keeps whichever process is sending the grid from sending this trial, until it is resumed."""
+    (run.private / "called-off").touch()
+
+
+def is_called_off(run: RunFolder) -> bool:
+    return (run.private / "called-off").exists()
 
 
 def remove_if_unused(runs: Sequence[RunFolder]) -> None:

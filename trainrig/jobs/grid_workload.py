@@ -15,8 +15,8 @@ from trainrig.cluster.select import TargetHosts, cluster_hosts, cluster_named
 from trainrig.context import Context
 from trainrig.events import Event, JobStarted
 from trainrig.jobs.claim import ClaimedRun
-from trainrig.jobs.grid import FINISHED, Trial
-from trainrig.jobs.lanes import Lanes
+from trainrig.jobs.grid import FINISHED, Trial, is_called_off
+from trainrig.jobs.spread import Spread
 from trainrig.jobs.spec import is_trainer
 from trainrig.jobs.workload import MOVE_GRACE_SECONDS, NOT_STARTED
 from trainrig.results.outcome import RunOutcome
@@ -30,7 +30,7 @@ class GridRun:
         self.workspace, self.claim, self.began = claimed.spec.workspace, claimed.claim, time.time()
         self._claimed = claimed
         self._machines: set[str | None] = set()
-        self._lanes: Lanes | None = None
+        self._spread: Spread | None = None
         self._first_start: float | None = None
         self._at_once = 1
         """The most trials that were seen to run side by side."""
@@ -42,14 +42,14 @@ class GridRun:
         if not any(r.status.is_active or (self._ran_here(r) and not r.fetched) for r in self._records()):
             return self._outcome()
         with ConnectionGroup(context, target) as group:
-            lanes = Lanes(group, self._claimed.runs, stops_together=True)
+            spread = Spread(group, self._claimed.runs, stops_together=True)
             if self.vacated_machines():
-                lanes.stop("move", MOVE_GRACE_SECONDS)
+                spread.stop("move", MOVE_GRACE_SECONDS)
             elif cluster and cluster.phase == "up":
                 with suppress(RemoteError):  # Following finds out what has become of the machines.
                     group.gather_all_facts()
-                    lanes.spread(self._with_work_left(), may_queue=True)
-            return self._follow(lanes)
+                    spread.deal(self._with_work_left(), may_queue=True)
+            return self._follow(spread)
 
     def attempt(self, context: Context, target: TargetHosts) -> RunOutcome:
         def emit(event: Event) -> None:
@@ -60,10 +60,10 @@ class GridRun:
         self._machines, self._first_start = {host.machine_id for host in target.hosts}, None
         with ConnectionGroup(replace(context, emit=emit), target) as group:
             group.gather_all_facts()
-            lanes = Lanes(group, self._claimed.runs, stops_together=True)
-            lanes.settle_those_elsewhere()
-            lanes.spread(self._with_work_left(), may_queue=any(map(self._ran_here, self._records())))
-            return self._follow(lanes)
+            spread = Spread(group, self._claimed.runs, stops_together=True)
+            spread.settle_those_elsewhere()
+            spread.deal(self._with_work_left(), may_queue=any(map(self._ran_here, self._records())))
+            return self._follow(spread)
 
     def vacated_machines(self) -> list[str | None]:
         """The others' trials were moved only because a cluster is replaced as a whole."""
@@ -80,14 +80,14 @@ class GridRun:
         return False
 
     def observe(self) -> None:
-        if lanes := self._lanes:
-            self._at_once = max(self._at_once, lanes.running)
+        if spread := self._spread:
+            self._at_once = max(self._at_once, spread.running)
 
     def is_running(self) -> bool:
-        return self._lanes is not None
+        return self._spread is not None
 
     def first_step_at(self) -> float | None:
-        return self._first_start or (self.began if self._lanes and self._lanes.running else None)
+        return self._first_start or (self.began if self._spread and self._spread.running else None)
 
     def forecast(self) -> Forecast:
         """`job.duration` is the whole grid's. Finished trials tell how long the others will take."""
@@ -100,30 +100,33 @@ class GridRun:
         return Forecast(max(estimates, default=None), resumes)
 
     def checkpoint_and_stop(self, context: Context) -> None:
-        if lanes := self._lanes:
-            lanes.stop("move", MOVE_GRACE_SECONDS)
+        if spread := self._spread:
+            spread.stop("move", MOVE_GRACE_SECONDS)
 
     def note(self, kind: str, start: float, detail: str = "", end: float | None = None) -> None:
         """On the first trial's."""
         with self._claimed.run.edit() as record:
             add_to_timeline(record, kind, start, end or time.time(), detail)
 
-    def _follow(self, lanes: Lanes) -> RunOutcome:
-        self._lanes = lanes
+    def _follow(self, spread: Spread) -> RunOutcome:
+        self._spread = spread
         try:
-            lanes.follow(self._claimed.options.wait)
+            spread.follow(self._claimed.options.wait)
         finally:
-            self._lanes = None
-        raise_failures(lanes.problems)
-        return self._outcome()
+            self._spread = None
+        raise_failures(spread.problems)
+        outcome = self._outcome()
+        # The loss explains a trial that did not arrive.
+        return NOT_STARTED if outcome.status is Status.UNSTARTED and spread.has_lost_a_machine else outcome
 
     def _outcome(self) -> RunOutcome:
         records = self._records()
         here = {record.status for record in records if self._ran_here(record)}
-        for status in (Status.RUNNING, Status.QUEUED, Status.DEADLINE, *_VACATED, Status.UNSTARTED):
+        again = (*_VACATED, Status.UNSTARTED) if self._with_work_left() else ()
+        for status in (Status.RUNNING, Status.QUEUED, Status.DEADLINE, *again):
             if status in here:
                 return RunOutcome(status, None, fetched=False)
-        return NOT_STARTED if any(map(_has_work_left, records)) else RunOutcome(Status.SUCCEEDED, 0, True)
+        return NOT_STARTED if self._with_work_left() else RunOutcome(Status.SUCCEEDED, 0, True)
 
     def _records(self) -> list[RunRecord]:
         return [run.read() for run in self._claimed.runs]
@@ -132,7 +135,8 @@ class GridRun:
         return record.started_under_claim and record.attempts[-1].machines[0] in self._machines
 
     def _with_work_left(self) -> list[Trial]:
-        return [trial for trial in self._claimed.trials if _has_work_left(trial.run.read())]
+        wanted = (trial for trial in self._claimed.trials if not is_called_off(trial.run))
+        return [trial for trial in wanted if _has_work_left(trial.run.read())]
 
 
 def _has_work_left(record: RunRecord) -> bool:

@@ -5,11 +5,12 @@ from __future__ import annotations
 import json
 
 from images.requirements import frameworks
-from remote.agent.protocol import CardRequest, HostJob
+from images.stack import Stack
+from remote.agent.protocol import CardRequest, HostJob, InstalledStack
 from remote.launchers import Node, assign_ranks, notice_source
 from remote.session import Session
 from trainrig.cluster.connect import ConnectionGroup
-from trainrig.cluster.setup import Stacks
+from trainrig.cluster.setup import Stacks, stack_spec
 from trainrig.jobs.buckets import run_storage
 from trainrig.jobs.copying import size_limit
 from trainrig.jobs.devices import card_request
@@ -23,7 +24,10 @@ from trainrig.results.tuned import tuned_records
 
 def card_requests(group: ConnectionGroup, spec: JobSpec) -> dict[Session, CardRequest]:
     env = spec.inventory.job.env
-    return {s: card_request(group, s, spec.devices, env, spec.is_trial) for s in group.sessions}
+    # The loopback hosts of one job all see this computer's cards.
+    alone = spec.queue and not (len(group.sessions) > 1 and group.sessions[0].host.user_space)
+    requests = {s: card_request(group, s, spec.devices, env, spec.is_trial) for s in group.sessions}
+    return {session: CardRequest(each.among, each.count, alone) for session, each in requests.items()}
 
 
 def host_jobs(
@@ -70,10 +74,15 @@ def host_jobs(
             cards=requests[session],
             queue=spec.queue or spec.is_trial,
             ports=group.info[session].free_ports if rank.peers else None,
+            stack=_installed(stacks[session]) if session in stacks else None,
             data_of=data_of if job.data else "",
         )
         for session, rank in zip(group.sessions, ranks, strict=True)
     }
+
+
+def _installed(stack: Stack) -> InstalledStack:
+    return InstalledStack(stack_spec(stack), not stack.late_check, stack.late_check)
 
 
 def _paid_devices(session: Session) -> dict[str, str]:

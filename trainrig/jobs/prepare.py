@@ -63,7 +63,6 @@ def prepare_hosts(
 
 def _install(group: ConnectionGroup, stacks: Stacks, spec: JobSpec) -> None:
     """Where others have some of the cards, the job verifies the stack on its own cards, when it gets them."""
-    checks: dict[Session, str] = {}
     for session, stack in stacks.items() if spec.may_wait else ():
         among = card_request(group, session, None, spec.inventory.job.env, False).among
         if (
@@ -72,8 +71,8 @@ def _install(group: ConnectionGroup, stacks: Stacks, spec: JobSpec) -> None:
             and stack.steps[-1].name == "verify"
             and session.call(cards.any_in_use, among)
         ):
-            checks[session], stacks[session] = stack.steps[-1].script, replace(stack, steps=stack.steps[:-1])
-    install(group, stacks, spec.workspace, checks)
+            stacks[session] = replace(stack, steps=stack.steps[:-1], late_check=stack.steps[-1].script)
+    install(group, stacks, spec.workspace)
 
 
 def _set_up_meanwhile(

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from inventories.errors import TrainrigError
 from inventories.schema import Inventory
+from trainrig.cluster.select import TargetHosts
 from trainrig.context import Context
 from trainrig.jobs.finalise import attach
 from trainrig.jobs.follow import FETCH_NOW
@@ -21,6 +24,10 @@ def choose_job(
         return new_spec(context, inventory, options), None
     run = find_run_anywhere(context, options.resume, inventory)
     spec = resumed_spec(context, inventory, run, options)
+    if cards := next(
+        (each for attempt in run.read().attempts[-1:] for each in attempt.devices.values()), None
+    ):
+        spec = replace(spec, devices=spec.devices or str(len(cards)))  # A trial had them by default.
     if (record := run.read()).attempts and not record.fetched:
         outcome = attach(context, run, FETCH_NOW)
         if outcome.status.is_active and not outcome.problems:
@@ -30,6 +37,15 @@ def choose_job(
         for problem in outcome.problems:
             context.warn(f"{problem}\nThe run goes on from what had been fetched before.")
     return spec, run
+
+
+def hosts_for(context: Context, target: TargetHosts, resumed: RunFolder | None) -> TargetHosts:
+    """A trial that is resumed by itself stays on one machine, unless the user names hosts."""
+    if context.hosts or not (resumed and resumed.read().grid and target.hosts):
+        return target
+    machine = target.hosts[0].machine_id
+    same = tuple(host for host in target.hosts if host.machine_id == machine)
+    return replace(target, hosts=same if machine else same[:1])
 
 
 def trials_to_resume(context: Context, runs: list[RunFolder], or_some: bool = True) -> list[RunFolder]:

@@ -8,6 +8,7 @@ import time
 from inventories.errors import TrainrigError
 from remote.agent import jobs, tasks
 from remote.agent.protocol import HostJob, TaskState
+from remote.launchers import lock_order
 from remote.parallel import gather
 from remote.session import Session
 from remote.sync.push import compare, push
@@ -89,12 +90,9 @@ def refuse_if_busy(group: ConnectionGroup, may_queue: bool = False) -> None:
 
 
 def _reserve(group: ConnectionGroup, spec: JobSpec) -> str:
-    """Returns what the job will wait for, if anything.
-
-    Every submitter takes the hosts in the same order, so that two jobs are in the same order in every queue.
-    """
+    """Returns what the job will wait for, if anything. Two jobs get the same order in every queue."""
     requests, reasons = card_requests(group, spec), []
-    for session in sorted(group.sessions, key=lambda s: (s.connection.host_key, group.info[s].folder)):
+    for session in sorted(group.sessions, key=lambda session: lock_order(session, group.info[session])):
         if reason := session.call(jobs.reserve, requests[session], may_wait=spec.queue):
             if not spec.queue:
                 raise Busy(f"{session.host.name} is busy: {reason}.", f"{_WAIT_HERE}.")

@@ -16,6 +16,7 @@ from trainrig.jobs.finalise import attach, detach, wait_and_finalise
 from trainrig.jobs.follow import FollowOptions
 from trainrig.jobs.pace import Pace
 from trainrig.jobs.policy import Decision, Situation, decide
+from trainrig.jobs.resume import hosts_for
 from trainrig.jobs.submit import refuse_if_busy, submit
 from trainrig.results.outcome import RunOutcome
 from trainrig.results.record import Claim, Status, add_to_timeline
@@ -78,7 +79,7 @@ class SingleRun:
 
     def attempt(self, context: Context, target: TargetHosts) -> RunOutcome:
         self._pace.begin_attempt()
-        with ConnectionGroup(context, target) as group:
+        with ConnectionGroup(context, hosts_for(context, target, self._run)) as group:
             group.gather_all_facts()
             refuse_if_busy(group)
             submit(group, self._claimed.spec, self._run)

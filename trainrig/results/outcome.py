@@ -20,7 +20,9 @@ class HostOutcome:
     state: Literal["unknown", "absent", "running", "ended"] = "unknown"
     """Of the job, as the host last said."""
     exit_code: int | None = None
-    reason: Literal["user", "peer", "notice", "deadline", "shutdown", "move", "lost"] | None = None
+    reason: Literal["user", "peer", "notice", "deadline", "shutdown", "move", "withdrawn", "lost"] | None = (
+        None
+    )
     """Why the job was stopped. "lost" means that its supervisor died."""
     ended_at: float = field(default_factory=time.time)
     machine: Literal["reclaimed", "gone"] | None = None
@@ -96,6 +98,6 @@ def combine_outcomes(hosts: Sequence[HostOutcome], deadline_passed: bool) -> Run
         return outcome(Status.DEADLINE, TERMINATED) if deadline_passed else outcome(Status.LOST, UNKNOWN)
     if "move" in reasons:
         return outcome(Status.MOVED, TERMINATED)
-    if any(host.state == "absent" for host in hosts):
+    if "withdrawn" in reasons or any(host.state == "absent" for host in hosts):
         return outcome(Status.UNSTARTED, UNKNOWN)
     return outcome(Status.FAILED) if failure and failure.reason != "lost" else outcome(Status.LOST, UNKNOWN)

@@ -36,6 +36,9 @@ def show_detached(runs: Sequence[RunFolder], cluster: Cluster | None) -> None:
     output.say(f"Grid {grid} goes on without this terminal.")
     output.say(f"  Reattach: {output.command(f'logs --follow --run {grid}')}")
     output.say(f"  Stop:     {output.command(f'stop --run {grid}')}")
+    if (unsent := sum(not record.attempts for record in records)) and not records[0].managed:
+        resume = output.command(f"train --queue --resume {grid}")
+        output.warn(f"{counted(unsent, 'trial')} had not been sent yet. Send them with: {resume}")
     show_deadline(next((record for record in records if record.status.is_active), records[0]), cluster)
 
 

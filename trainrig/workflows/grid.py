@@ -15,14 +15,16 @@ from trainrig.formats import counted
 from trainrig.jobs.finalise import detach_grid, detach_on_interrupt
 from trainrig.jobs.follow import STOP_GRACE_SECONDS
 from trainrig.jobs.grid import (
+    call_off,
     create_trials,
     find_grid,
     grid_spec,
     remove_if_unused,
     reopen_trials,
     resumed_grid_spec,
+    unfinished,
 )
-from trainrig.jobs.lanes import Lanes
+from trainrig.jobs.spread import Spread
 from trainrig.jobs.resume import trials_to_resume
 from trainrig.jobs.spec import JobOptions
 from trainrig.results.runs import RunFolder
@@ -48,19 +50,21 @@ def train_grid(context: Context, options: JobOptions) -> list[RunFolder]:
             trials = create_trials(context, spec, options)
         runs = find_grid(context.project, options.resume) or [trial.run for trial in trials]
         context.note(f"Grid {runs[0].read().grid}: {counted(len(trials), 'trial')}")
-        lanes = Lanes(group, [trial.run for trial in trials])
+        spread = Spread(group, [trial.run for trial in trials])
         try:
             with detach_on_interrupt(context, *runs, grid=True):
-                lanes.spread(trials, options.queue, options.setup)
-                lanes.follow(options.wait)
+                spread.deal(trials, options.queue, options.setup)
+                spread.follow(options.wait)
         finally:
             remove_if_unused(runs)
-    _finish(context, runs, lanes.problems)
+    _finish(context, runs, spread.problems)
     return runs
 
 
 def follow_grid(context: Context, runs: Sequence[RunFolder], stop: bool, grace: float | None = None) -> None:
     """Until each trial that is under way has ended and is fetched."""
+    for run in unfinished(runs) if stop else ():
+        call_off(run)
     records = [record for run in runs if (record := run.read()).status.is_active]
     problems: list[TrainrigError] = []
     for cluster_id in dict.fromkeys(record.cluster_id for record in records):
@@ -73,11 +77,11 @@ def follow_grid(context: Context, runs: Sequence[RunFolder], stop: bool, grace: 
         ]
         target = replace(target, hosts=tuple({host.name: host for host in hosts}.values()))
         with ConnectionGroup(context, target) as group, detach_on_interrupt(context, *runs, grid=True):
-            lanes = Lanes(group, [run for run in runs if run.read().cluster_id == cluster_id])
+            spread = Spread(group, [run for run in runs if run.read().cluster_id == cluster_id])
             if stop:
-                lanes.stop("user", STOP_GRACE_SECONDS if grace is None else grace)
-            lanes.follow()
-        problems += lanes.problems
+                spread.stop("user", STOP_GRACE_SECONDS if grace is None else grace)
+            spread.follow()
+        problems += spread.problems
     _finish(context, runs, problems)
 
 

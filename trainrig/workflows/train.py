@@ -27,9 +27,10 @@ def train_on(
 ) -> tuple[RunFolder, RunOutcome]:
     context = replace(context, rehearse=target.rehearsal)
     if options.resume:
-        from trainrig.jobs.resume import choose_job
+        from trainrig.jobs.resume import choose_job, hosts_for
 
         spec, resumed = choose_job(context, inventory, options)
+        target = hosts_for(context, target, resumed)
     else:
         spec, resumed = new_spec(context, inventory, options), None
     spec = with_profile(spec) if options.profile else spec
