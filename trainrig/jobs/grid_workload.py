@@ -16,8 +16,8 @@ from trainrig.context import Context
 from trainrig.events import Event, JobStarted
 from trainrig.jobs.claim import ClaimedRun
 from trainrig.jobs.grid import FINISHED, Trial, is_called_off
-from trainrig.jobs.spread import Spread
 from trainrig.jobs.spec import is_trainer
+from trainrig.jobs.spread import Spread
 from trainrig.jobs.workload import MOVE_GRACE_SECONDS, NOT_STARTED
 from trainrig.results.outcome import RunOutcome
 from trainrig.results.record import RunRecord, Status, add_to_timeline

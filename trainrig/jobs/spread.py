@@ -6,18 +6,12 @@ waiting trials from the fullest.
 
 from __future__ import annotations
 
-import copy
 import threading
 import time
-from collections import deque
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
 from inventories.errors import TrainrigError
-from inventories.vocabulary import Host
-from remote.agent import facts, jobs, tasks
-from remote.agent.protocol import TaskState
 from remote.errors import Unreachable
 from remote.parallel import on_each
 from remote.session import Session
@@ -25,17 +19,11 @@ from trainrig.cluster.connect import LOGIN_ERRORS, ConnectionGroup, MachineLost
 from trainrig.cluster.setup import Stacks
 from trainrig.errors import Busy
 from trainrig.events import ReclaimNoticed, TrialEnded
-from trainrig.jobs.copying import COPY_SECONDS, URGENT_COPY_SECONDS, OutputCopier
-from trainrig.jobs.finalise import wait_and_finalise
-from trainrig.jobs.follow import STOP_GRACE_SECONDS, FollowOptions, is_worth_waiting
+from trainrig.jobs.copying import COPY_SECONDS
+from trainrig.jobs.follow import STOP_GRACE_SECONDS, is_worth_waiting
 from trainrig.jobs.grid import FINISHED, Trial, is_called_off
-from trainrig.jobs.host_jobs import card_requests
 from trainrig.jobs.lane import Lane, Queued
 from trainrig.jobs.prepare import prepare_hosts
-from trainrig.jobs.restore import restore_output
-from trainrig.jobs.spec import JobSpec
-from trainrig.jobs.submit import start_attempt
-from trainrig.results import state
 from trainrig.results.record import Attempt, Status
 from trainrig.results.runs import RunFolder
 

@@ -24,9 +24,9 @@ from trainrig.jobs.grid import (
     resumed_grid_spec,
     unfinished,
 )
-from trainrig.jobs.spread import Spread
 from trainrig.jobs.resume import trials_to_resume
 from trainrig.jobs.spec import JobOptions
+from trainrig.jobs.spread import Spread
 from trainrig.results.runs import RunFolder
 
 
