@@ -17,6 +17,11 @@ from provision.settings import TagRules, check_tags, refuse_keys
 from provision.web import clock_offset
 
 _TAGS = TagRules(40, r"(?!aws:).{1,128}", r".{0,256}", "keys of up to 128 characters, not starting with aws:")
+# Every region that has opened since March 2019 is opt-in.
+_ALWAYS_ENABLED = re.compile(
+    r"us-(east|west)-[12]|(ca|eu)-central-1|eu-west-[123]|eu-north-1|sa-east-1"
+    r"|ap-south-1|ap-northeast-[123]|ap-southeast-[12]"
+)
 
 
 class Aws(Cloud):
@@ -31,7 +36,7 @@ class Aws(Cloud):
         self._network = network.Network(self._api, inventory.machines)
 
     def account(self) -> Account:
-        reply = self._api.call(self.regions()[0], "sts:GetCallerIdentity")
+        reply = self._api.call(self._home_region(), "sts:GetCallerIdentity")
         # A role's session name can change with each login.
         principal = re.sub(r"(:assumed-role/[^/]+)/.*", r"\1", reply["Arn"])
         return Account(
@@ -43,8 +48,12 @@ class Aws(Cloud):
 
     def all_regions(self) -> tuple[str, ...]:
         return tuple(
-            r["RegionName"] for r in self._api.call(self.regions()[0], "ec2:DescribeRegions")["Regions"]
+            r["RegionName"] for r in self._api.call(self._home_region(), "ec2:DescribeRegions")["Regions"]
         )
+
+    def _home_region(self) -> str:
+        """For questions about the account, which a region that it has not enabled refuses to answer."""
+        return next(filter(_ALWAYS_ENABLED.fullmatch, self.regions()), self.regions()[0])
 
     def offers(self, region: str, note: Report) -> list[Offer]:
         if groups := self._machines.security_groups:

@@ -28,7 +28,14 @@ def _report(job: JobStatus, place: int | None) -> JobReport:
     return JobReport(
         job,
         place,
-        progress=read_text(f"{run}/output/progress.json"),
+        progress=_read_progress(f"{run}/output/progress.json"),
         bucket=BucketCheckpoint.from_record(uploaded) if uploaded else None,
         snapshot_problem=read_text(f"{folder}/snapshots/problem") if job.running else "",
     )
+
+
+def _read_progress(path: str) -> str:
+    """Most scripts rewrite it in place, so for a moment it is empty."""
+    if not (text := read_text(path)) and os.path.exists(path):
+        time.sleep(0.05)
+    return text or read_text(path)

@@ -153,6 +153,14 @@ def test_a_free_plan_account_is_told_to_upgrade(cloud):
     assert len(launches(cloud)) == 1
 
 
+def test_a_disabled_region_is_left_out_even_when_it_is_listed_first(cloud):
+    cloud.fail("error", "GetCallerIdentity", where="af-south-1", code="403 InvalidClientTokenId")
+    cloud.fail("error", "Describe*", where="af-south-1", code="401 AuthFailure")
+    found = planned("aws", regions=["af-south-1", "us-east-1"])
+    assert {offer.region for offer in found.offers} == {"us-east-1"}
+    assert any("Left out af-south-1" in note and "Enable the region" in note for note in found.notes)
+
+
 def test_an_opt_in_region_boots_the_deep_learning_image(cloud):
     cluster = up("aws", regions=["af-south-1"])
     request = {"ImageIds": [cluster.image]}
