@@ -65,6 +65,45 @@ def test_a_mix_of_mishaps_leaks_nothing_and_loses_nothing(rig, spot, seed):
     assert ("throttling" in struck) == any(call.fault == "throttled" for call in spot.cloud.calls())
 
 
+@pytest.mark.chaos
+@pytest.mark.parametrize("seed", range(9))
+def test_a_mix_of_shortages_moves_and_kills_leaks_nothing_and_loses_nothing(rig, spot, seed):
+    chance, provider = random.Random(seed), CLOUDS[seed % 3]
+    machines = {"on_demand_fallback": True, "count": 2 if seed in (3, 4) else 1}
+    limits = {"budget": 40, "lifetime": "200h"} if seed in (6, 7) else {}
+    spot.inventory(provider, machines, storage=seed in (1, 5), job={"resumes": True}, limits=limits)
+    # Without progress.json, the work left is unknown, and so a move always seems to pay.
+    job = f"python chain.py {STEPS} && rm -f $TRAINRIG_OUTPUT/progress.json && "
+    job += f"exec sh -c 'until [ -e {rig.gate} ]; do sleep 0.05; done'"
+
+    def start():
+        return rig.start("run", "--rehearse", "--", "sh", "-c", job)
+
+    def is_up_on(market):
+        return any(c["phase"] == "up" and c["offer"]["market"] == market for c in rig.clusters())
+
+    def kill_soon(running):
+        time.sleep(chance.uniform(0, 4))
+        assert running.process.poll() is None, running.text
+        running.kill()
+        return start().shows("Taking up")
+
+    running = start().shows("] from ")
+    for _ in range(2):
+        spot.cloud.fail("no_capacity", where="spot")
+        spot.reclaim(notice=chance.choice([None, 2, 30]))
+        running = kill_soon(running)
+        eventually(partial(is_up_on, "on-demand"), 120)
+        spot.cloud.heal()
+        running = kill_soon(running)
+        eventually(partial(is_up_on, "spot"), 120)
+        eventually(lambda: len(spot.cloud.machines()) == machines["count"], 120)
+    rig.gate.touch()
+    running.ends()
+    spot.assert_finished(STEPS)
+    assert spot.statuses().count("moved") == 2
+
+
 def reclaim(spot, pick, notice, already):
     """The id of the machine, or None while it is just being launched or removed."""
     if already and not any(c["phase"] == "up" or c["relaunches"] for c in spot.rig.clusters()):

@@ -108,6 +108,18 @@ def test_a_job_is_seen_to_resume_only_if_a_new_start_cannot_explain_it(job_with,
     assert job.pace.made_progress() == resumes
 
 
+def test_the_work_before_a_late_first_report_is_no_part_of_a_changeover(job_with):
+    job = job_with()
+    job.start()
+    job.report(after=100, step=100)
+    job.report(after=100, step=200)
+    job.reclaim()
+    job.start()
+    started = job.now
+    job.report(after=130, step=300)
+    assert job.pace.first_step_at() == pytest.approx(started + 30, abs=0.1)
+
+
 @pytest.mark.parametrize(
     ("settings", "save", "resumes"),
     [

@@ -43,7 +43,7 @@ class Market:
         self._forecast, self._record = forecast, record
         self._offers, self._priced_at = offers, time.time() if offers else -math.inf
         self._advice = Advice((), "wait", "no offer is within the inventory's limits", math.inf)
-        self._decision = ""
+        self._decision, self._refusal_seconds = "", 0.0
         self._said: set[str] = set()
         self._warned: set[str] = set()
 
@@ -56,6 +56,9 @@ class Market:
         if noticed or cluster.phase != "up" or (forecast.resumes and not is_on_spot):
             self._refresh_offers(cluster)
         outlook = outlook_of(cluster, self._offers, forecast, noticed)
+        if outlook.running is None:
+            # Spot is asked once more before on-demand is bought, and some clouds take minutes to refuse.
+            outlook = replace(outlook, margin=outlook.margin + self._refusal_seconds)
         self._advice = advice = spot_policy.advise(outlook)
         if advice.late:
             self._warn_of_lateness(cluster, outlook)
@@ -110,7 +113,7 @@ class Market:
         self, client: ProviderClient, cluster: Cluster, report: Report, noticed: bool = False
     ) -> Cluster:
         """One round, for the cluster or for its replacement. A refusal takes time, so each has new advice."""
-        target, refused = cluster.as_replacement() or cluster, None
+        target, refused, began = cluster.as_replacement() or cluster, None, time.monotonic()
         if not wants_spot(cluster.inventory):
             return self._take(client, target, self._offers, report)
 
@@ -128,6 +131,7 @@ class Market:
                     self.decide(f"Took {got.offer}", "spot can be had again")
                 return got
         except NoOffers as error:
+            self._refusal_seconds = time.monotonic() - began
             # The machines that are about to go may hold the very quota that was lacking.
             own_quota = target.is_replacement and any(isinstance(each, NoQuota) for each in error.refusals)
             if self._advice.otherwise != "on-demand" or own_quota:

@@ -87,7 +87,7 @@ def outlook_of(cluster: Cluster, offers: Sequence[Offer], forecast: Forecast, no
         finish_by=None if within is None else began + within,
         resumes=forecast.resumes,
         budget_left=budget_left(cluster),
-        # Half a changeover covers a round of refusals, and a save before a move.
+        # Half a changeover covers a late look at the market, and a save before a move.
         margin=changeover / 2 + _DOUBT * (work_left or 0),
     )
 

@@ -90,8 +90,12 @@ class Pace:
         return self._is_trainer or self._job.keras or self._before is not None
 
     def first_step_at(self) -> float | None:
-        """When this attempt first reported a step of its own, by this computer's clock."""
-        return self._first.at + self._clock_behind if self._first else None
+        """By this computer's clock. A job that reports seldom had begun well before its first report."""
+        if (first := self._first) is None:
+            return None
+        rate, before = self._known.rate, self._before
+        worked = max(0, first.done - before.done) / rate if rate and before else 0
+        return max(self._started_at, first.at + self._clock_behind - worked)
 
     def made_progress(self) -> bool:
         """The last attempt saved, and got further than any before it, if it tells."""
@@ -103,14 +107,14 @@ class Pace:
     def _restart(self, expects_resume: bool) -> None:
         self._before, self._expects_resume = self._read(), expects_resume
         self._first: _Reading | None = None
-        self._clock_behind = math.inf
+        self._clock_behind, self._started_at = math.inf, 0.0
 
     def _take(self, reading: _Reading, attempt: Attempt) -> None:
         known, before = self._known, self._before
         if self._first is None:
             if reading.done in (0, before and before.done):
                 return
-            self._first = reading
+            self._first, self._started_at = reading, attempt.started_at
         first = self._first
         # A copy is never seen before it was written, so the least lag is nearest to the clocks' difference.
         self._clock_behind = min(self._clock_behind, time.time() - reading.at)

@@ -48,7 +48,7 @@ class Watch:
         self._acting, self._timing = threading.Lock(), threading.Lock()
         self._wake, self._closed = threading.Event(), False
         self._following = self._noticed = self._is_leaving = self._has_started = False
-        self._reconsider_at = self._upkeep_at = 0.0
+        self._reconsider_at = self._upkeep_at = self._followed_since = 0.0
         self._measured_rental: float | None = None
         self._problems: set[str] = set()
 
@@ -73,7 +73,7 @@ class Watch:
     @contextmanager
     def during(self) -> Iterator[None]:
         self._noticed = self._is_leaving = False
-        self._following, self._reconsider_at = True, 0
+        self._following, self._reconsider_at, self._followed_since = True, 0, time.time()
         try:
             yield
         finally:
@@ -94,7 +94,7 @@ class Watch:
         self._context.emit(event)
         if isinstance(event, JobStarted):
             self.mark("set-up and upload")
-            self._has_started = True
+            self._has_started, self._followed_since = True, time.time()
         elif isinstance(event, ReclaimNoticed) and not self._noticed:
             self._begin_changeover("the notice")
             self._noticed = True
@@ -154,7 +154,9 @@ class Watch:
         advice = self.market.advise(cluster)
         if not (cluster.offer and cluster.offer.market == "on-demand" and wants_spot(cluster.inventory)):
             return
-        is_due = time.time() >= self._reconsider_at and self._job.first_step_at() is not None
+        # A job that is still starting up may have no handler for SIGTERM yet. One may never report a step.
+        is_under_way = self._job.first_step_at() or time.time() - self._followed_since > _changeover(cluster)
+        is_due = time.time() >= self._reconsider_at and is_under_way
         if advice.otherwise == "stay" and not advice.try_spot:
             self.market.decide("Staying on on-demand", advice.reason)
         elif is_due or advice.otherwise == "wait":
@@ -198,8 +200,7 @@ class Watch:
         new, offer = cluster.as_replacement(), cluster.offer
         if new is None or offer is None or (left := budget_left(new)) is None:
             return cluster
-        changeover = outlook_of(cluster, (), Forecast(), noticed=False).changeover
-        needed = max(_CHANGEOVERS_PAID_FOR * changeover, 2 * offer.shortest_rental)
+        needed = max(_CHANGEOVERS_PAID_FOR * _changeover(cluster), 2 * offer.shortest_rental)
         if left >= needed / 3600 * (hourly_ceiling(offer, cluster.inventory) or 0):
             return cluster
         if not self._noticed and (half := (cluster.seconds_left() or 0) / 2) >= 2 * needed:
@@ -244,6 +245,10 @@ class Watch:
             return cluster
         self._measured_rental, took = cluster.attempt, max(stepped - start, 1)
         return replace(cluster, changeover=max(took, (took + (cluster.changeover or 0)) / 2))
+
+
+def _changeover(cluster: Cluster) -> float:
+    return outlook_of(cluster, (), Forecast(), noticed=False).changeover
 
 
 def _may_relaunch(cluster: Cluster) -> bool:
