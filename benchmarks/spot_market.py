@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 from pydantic import BaseModel, Field, ValidationError
 
-from provision.spot_policy import Advice, Lease, Outlook, advise
+from provision.spot_policy import Advice, Lease, Outlook, advise, safety_margin
 
 HOUR = 3600
 Policy = Callable[[Outlook], Advice | None]
@@ -57,7 +57,14 @@ class Result:
     decisions: list[tuple[float, Advice]] = field(default_factory=list)
 
 
-def replay(market: Market, job: Job, policy: Policy = advise, start: int = 0) -> Result:
+def as_run_asks(outlook: Outlook) -> Advice:
+    """With the margin that `run` keeps. The rivals keep only one step."""
+    return advise(
+        replace(outlook, margin=max(outlook.margin, safety_margin(outlook.changeover, outlook.work_left)))
+    )
+
+
+def replay(market: Market, job: Job, policy: Policy = as_run_asks, start: int = 0) -> Result:
     """The policy never sees the market. Of the zones that it names, the first with machines is launched."""
     step, result = market.step, Result()
     work, allowed, changeover = job.in_steps(step)

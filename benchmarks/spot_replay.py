@@ -11,12 +11,21 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from benchmarks.spot_market import HOUR, BadTraces, Job, Market, generate, least_costs, read_markets, replay
+from benchmarks.spot_market import (
+    HOUR,
+    BadTraces,
+    Job,
+    Market,
+    as_run_asks,
+    generate,
+    least_costs,
+    read_markets,
+    replay,
+)
 from benchmarks.spot_rivals import RIVALS
 from inventories.durations import format_duration, parse_duration
-from provision.spot_policy import advise
 
-POLICIES = {"trainrig": advise, **RIVALS}
+POLICIES = {"trainrig": as_run_asks, **RIVALS}
 STARTS = 40
 _HOURS_UP_AND_DOWN = ((0.3, 0.3), (1, 4), (3, 1), (4, 16), (12, 3), (48, 24))
 

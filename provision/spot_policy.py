@@ -25,6 +25,8 @@ _CHANGEOVERS_A_RECLAIM = 4
 """One to on-demand and one back, and twice that because the rate of reclaims is a guess."""
 _FIRST_GUESS = 10
 """The changeovers that a lease is thought to last, before any has been seen."""
+_DOUBT = 0.02
+"""The share by which the work left may be too low."""
 
 
 @dataclass(frozen=True)
@@ -93,6 +95,11 @@ def advise(outlook: Outlook) -> Advice:
     if running.pool is None:
         return _on_demand(outlook)
     return Advice((), "stay", "spot is the cheapest way on", math.inf, late=outlook.slack < 0)
+
+
+def safety_margin(changeover: float, work_left: float | None) -> float:
+    """Half a changeover covers a late look at the market, and a save before a move."""
+    return changeover / 2 + _DOUBT * (work_left or 0)
 
 
 def cost_range(outlook: Outlook) -> tuple[float, float] | None:

@@ -2,11 +2,20 @@
 
 import json
 import signal
+import time
 
 import pytest
 
+from inventories.schema import Inventory
+from remote.sync.tree import Tree
 from tests.support.rehearsal import eventually
-from trainrig.results.runs import run_folder
+from trainrig.cluster.workspace import Workspace
+from trainrig.jobs.claim import ClaimedRun
+from trainrig.jobs.grid_workload import GridRun
+from trainrig.jobs.spec import JobOptions, JobSpec
+from trainrig.results import state
+from trainrig.results.record import Attempt, Claim, RunRecord
+from trainrig.results.runs import create_run, run_folder
 
 TRIAL = """
 import os, sys, time
@@ -139,3 +148,16 @@ def test_the_deadline_ends_the_whole_grid_and_starts_no_further_trial(rig, spot,
     assert f"run --provider aws --rehearse --resume {sweep.trials()[0]['grid']}\n" in running.text
     assert [t["status"] for t in sweep.trials()] == ["deadline"] * 3 and sweep.noted("started") == ["1"]
     spot.assert_empty()
+
+
+def test_a_grids_work_left_falls_while_its_trials_run(tmp_path):
+    runs = [create_run(tmp_path, RunRecord(f"grid-{n}", ["true"], grid="grid")) for n in range(4)]
+    inventory = Inventory(provider="local", job={"duration": "10h"})
+    spec = JobSpec(Workspace(inventory, Tree({})), ("true",))
+    grid = GridRun(ClaimedRun(spec, JobOptions(), runs, [], Claim("c", None, 0, "grid"), None, False))
+    assert grid.forecast().work_left == 10 * 3600
+    for run in runs[:2]:
+        with run.edit() as record:
+            state.start(record, Attempt(1, ["a"], [None], time.time() - 3 * 3600, {}))
+    grid._at_once = 2
+    assert grid.forecast().work_left == pytest.approx(7 * 3600, abs=60)

@@ -9,14 +9,12 @@ from inventories.schema import Inventory
 from provision.budget import budget_left
 from provision.cluster import Cluster, stop_margin
 from provision.offers import Offer
-from provision.spot_policy import Lease, Outlook
+from provision.spot_policy import Lease, Outlook, safety_margin
 
 # Until one has been measured.
 _CHANGEOVER_SECONDS, _REHEARSED_CHANGEOVER_SECONDS = 720, 10
 _ON_DEMAND_OVER_SPOT = 3
 """Where the cloud tells no price."""
-_DOUBT = 0.02
-"""The share by which the work left may be too low."""
 
 
 @dataclass(frozen=True)
@@ -87,8 +85,7 @@ def outlook_of(cluster: Cluster, offers: Sequence[Offer], forecast: Forecast, no
         finish_by=None if within is None else began + within,
         resumes=forecast.resumes,
         budget_left=budget_left(cluster),
-        # Half a changeover covers a late look at the market, and a save before a move.
-        margin=changeover / 2 + _DOUBT * (work_left or 0),
+        margin=safety_margin(changeover, work_left),
     )
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import heapq
 import math
 import time
 from contextlib import suppress
@@ -93,11 +94,17 @@ class GridRun:
         """`job.duration` is the whole grid's. Finished trials tell how long the others will take."""
         job, records = self.workspace.inventory.job, self._records()
         left = [record for record in records if _has_work_left(record)]
-        estimates = [job.duration * len(left) / len(records)] if job.duration else []
-        if took := [r.timings.get("train", 0) for r in records if r.status is Status.SUCCEEDED]:
-            estimates.append(math.ceil(len(left) / self._at_once) * sum(took) / len(took))
-        resumes = job.resumes or is_trainer(self._claimed.spec.command, self.workspace)
-        return Forecast(max(estimates, default=None), resumes)
+        resumes = job.resumes or (
+            is_trainer(self._claimed.spec.command, self.workspace)
+            and any(run.output.safe_checkpoint() for run in self._claimed.runs)
+        )
+        took = [record.timings.get("train", 0) for record in records if record.status is Status.SUCCEEDED]
+        estimates = [sum(took) / len(took)] if took else []
+        estimates += [job.duration / math.ceil(len(records) / self._at_once)] if job.duration else []
+        if not estimates:
+            return Forecast(None, resumes)
+        seconds = [max(0, max(estimates) - _seconds_done(record, resumes)) for record in left]
+        return Forecast(_time_for_all(seconds, self._at_once), resumes)
 
     def checkpoint_and_stop(self, context: Context) -> None:
         if spread := self._spread:
@@ -145,3 +152,16 @@ def _has_work_left(record: RunRecord) -> bool:
         return False
     is_cut_short = record.status.is_active or record.status in (*_VACATED, Status.UNSTARTED)
     return is_cut_short or not record.started_under_claim
+
+
+def _seconds_done(record: RunRecord, resumes: bool) -> float:
+    running = time.time() - record.attempts[-1].started_at if record.status is Status.RUNNING else 0
+    return running + (record.timings.get("train", 0) if resumes else 0)
+
+
+def _time_for_all(seconds: list[float], at_once: int) -> float:
+    """Each trial goes to the place that is free first."""
+    free_at = [0.0] * at_once
+    for each in sorted(seconds):
+        heapq.heapreplace(free_at, free_at[0] + each)
+    return max(free_at)
