@@ -37,9 +37,7 @@ def run(
         if claimed.plan is None and not claimed.keep_claim:
             # An earlier process removed the machines, and died before it could report how the run ended.
             return claimed.runs, job.await_last_attempt(context)
-        with acquire_cluster(
-            context, claimed, launch, job.forecast
-        ) as cluster:  # on exit: fetch, then tear down
+        with acquire_cluster(context, claimed, launch, job.forecast) as cluster:  # on exit: fetch, tear down
             return claimed.runs, train_with_recovery(context, job, cluster)
 
 
