@@ -112,6 +112,10 @@ class Remains(ProvisionError):
         self.resources = resources
 
 
+class Unconfirmed(Remains):
+    """Only because the cloud does not answer, which may pass."""
+
+
 class MissingExtra(ProvisionError):
     def __init__(self, extra: str, module: str | None) -> None:
         super().__init__(

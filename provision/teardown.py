@@ -12,7 +12,15 @@ from inventories.vocabulary import Report
 from provision import ledger
 from provision.client import ProviderClient, connect_to
 from provision.cluster import Cluster
-from provision.errors import GoingDown, LoginExpired, ProvisionError, Remains, Unwritable
+from provision.errors import (
+    GoingDown,
+    LoginExpired,
+    ProvisionError,
+    Remains,
+    TryAgain,
+    Unconfirmed,
+    Unwritable,
+)
 from provision.removal import remove
 from provision.resources import DELETION_ORDER, Kind, Resource
 
@@ -101,7 +109,7 @@ def remove_resources(
     for region, error in unlisted.items():
         if isinstance(error, LoginExpired):
             raise error
-        raise Remains(
+        raise (Unconfirmed if isinstance(error, TryAgain) else Remains)(
             f"Cannot confirm that {cluster.name} is gone from {region}, so it may still be billing. "
             f"{error.message}",
             f"{error.remedy}\nThen run `trainrig down` again.".strip(),

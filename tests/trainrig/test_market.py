@@ -3,6 +3,7 @@
 import json
 import signal
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -185,6 +186,24 @@ def test_a_job_is_moved_only_once_it_has_been_seen_to_resume(rig, spot):
 def test_a_job_that_reports_too_much_work_is_warned_of(rig, spot):
     spot.inventory("tpu", limits={"finish_within": "10m"})
     running = start(rig).shows("The job cannot finish by").shows("The deadline would stop it")
+    finish(rig, spot, running, [])
+
+
+@slow
+def test_with_no_slack_spot_is_still_taken_if_on_demand_is_refused(rig, spot):
+    spot.inventory("tpu", limits={"finish_within": "1h"}, job={"duration": "59m"})
+    spot.cloud.fail("no_capacity", where="on-demand")
+    finish(rig, spot, start(rig).shows("because on-demand was refused").shows("] step 5"), [])
+
+
+@slow
+def test_a_round_of_refusals_gives_the_budgets_deadline_back(rig, spot):
+    spot.inventory("aws", FALLBACK, limits={"budget": 12, "lifetime": "90h"}, job=RESUMES)
+    spot.cloud.fail("no_capacity", where="spot")
+    running = start(rig).shows("Looking for spot")
+    eventually(lambda: cluster(rig)["deadline"] - time.time() < 15 * 3600, 60)
+    eventually(lambda: cluster(rig)["deadline"] - time.time() > 20 * 3600, 60)
+    assert cluster(rig)["expires_at"] - time.time() == pytest.approx(90 * 3600, abs=300)
     finish(rig, spot, running, [])
 
 

@@ -108,6 +108,19 @@ def test_a_job_is_seen_to_resume_only_if_a_new_start_cannot_explain_it(job_with,
     assert job.pace.made_progress() == resumes
 
 
+@pytest.mark.parametrize(("save_to_end", "at_risk"), [(1, 0), (100, 50)])
+def test_work_is_at_risk_until_a_stop_has_produced_a_save(job_with, save_to_end, at_risk):
+    job = job_with()
+    job.start()
+    job.now += 300
+    job.save()
+    job.now += save_to_end
+    job.reclaim()
+    job.start()
+    job.now += 50
+    assert job.pace.forecast().at_risk == at_risk
+
+
 def test_the_work_before_a_late_first_report_is_no_part_of_a_changeover(job_with):
     job = job_with()
     job.start()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -12,7 +13,7 @@ from inventories.retry import Backoff, retry
 from inventories.vocabulary import Report
 from provision import launching, ledger, recovery
 from provision.cluster import Cluster
-from provision.errors import GoingDown, LoginExpired, TryAgain, Unwritable
+from provision.errors import GoingDown, LoginExpired, TryAgain, Unconfirmed, Unwritable
 from provision.offers import Offer
 from provision.planning import Plan
 from remote.agent import machine
@@ -94,7 +95,8 @@ def retry_until_deadline(context: Context, cluster: Cluster, call: Callable[[], 
         return retry(call, LoginExpired, backoff, should_retry=is_worth_retrying, before_pause=report)
 
     backoff = Backoff(0.3, 1.5) if cluster.rehearsal else Backoff(5, 300)
-    return retry(with_login, TryAgain, backoff, should_retry=is_worth_retrying, before_pause=report)
+    errors = (TryAgain, Unconfirmed) if math.isinf(tries) else (TryAgain,)
+    return retry(with_login, errors, backoff, should_retry=is_worth_retrying, before_pause=report)
 
 
 def first_login(context: Context, cluster: Cluster) -> TargetHosts:

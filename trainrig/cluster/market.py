@@ -11,10 +11,10 @@ from images.boot import render_boot
 from inventories.durations import format_duration
 from inventories.vocabulary import Report
 from provision import ledger, recovery, spot_policy
-from provision.budget import hourly_ceiling
+from provision.budget import budget_left, hourly_ceiling
 from provision.client import ProviderClient, connect_to
 from provision.cluster import Cluster
-from provision.errors import LoginExpired, NoOffers, NoQuota, OutOfCapacity, OverLimit, TryAgain
+from provision.errors import LoginExpired, NoOffers, NoQuota, OutOfCapacity, OverLimit, TryAgain, Unconfirmed
 from provision.failover import Fingerprint, abandon_attempt, take_first_available
 from provision.offers import Offer
 from provision.spot_policy import Advice, Outlook
@@ -91,7 +91,7 @@ class Market:
                     )
                 self.advise(cluster)
                 return self._ask(client, cluster, self._say_once)
-            except (NoOffers, TryAgain, LoginExpired) as error:
+            except (NoOffers, TryAgain, Unconfirmed, LoginExpired) as error:
                 if not (wait and _may_pass(error, cluster)) or cluster.now() >= give_up:
                     raise
                 self._announce_wait(cluster, error, give_up)
@@ -144,7 +144,16 @@ class Market:
         try:
             return self._take(client, target, [o for o in self._offers if o.market == "on-demand"], report)
         except NoOffers as error:
-            raise _both(refused, error) from None
+            if refused or not (spot := [offer for offer in self._offers if offer.market != "on-demand"]):
+                raise _both(refused, error) from None
+            on_demand = error
+        # The slack was too short to risk spot, but any machine is better than none.
+        try:
+            got = self._take(_with_short_queue(client, cluster), target, spot, report)
+        except NoOffers as error:
+            raise _both(error, on_demand) from None
+        self.decide(f"Took {got.offer}", "on-demand was refused")
+        return got
 
     def _take(
         self, client: ProviderClient, cluster: Cluster, offers: Iterable[Offer], report: Report
@@ -164,7 +173,7 @@ class Market:
         if time.time() - self._priced_at > _PRICES_LAST_SECONDS:
             self._offers = recovery.current_offers(connect_to(cluster), cluster, self._say_once)
             self._priced_at = time.time()
-        left = outlook_of(cluster, (), Forecast(), noticed=False).budget_left
+        left = budget_left(cluster)
         if left is not None and self._offers and cluster.phase != "up":
             hourly = {offer: hourly_ceiling(offer, cluster.inventory) or 0 for offer in self._offers}
             if all(left <= price * max(offer.shortest_rental, 1) / 3600 for offer, price in hourly.items()):
@@ -231,7 +240,7 @@ def _may_pass(error: Exception, cluster: Cluster) -> bool:
     if isinstance(error, LoginExpired):
         return error.renewable
     if isinstance(error, NoOffers) and not isinstance(error, OutOfCapacity):
-        return cluster.is_relaunch and (not error.refusals or bool(cluster.inventory.limits.finish_within))
+        return not error.refusals or (cluster.is_relaunch and bool(cluster.inventory.limits.finish_within))
     return True
 
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from inventories.schema import Inventory
-from provision.budget import budget_left
+from provision.budget import budget_left, hourly_ceiling
 from provision.cluster import Cluster, stop_margin
 from provision.offers import Offer
 from provision.spot_policy import Lease, Outlook, safety_margin
@@ -25,6 +25,8 @@ class Forecast:
     """In seconds."""
     resumes: bool = False
     """It is known to go on from a checkpoint, so it may be moved."""
+    at_risk: float = 0
+    """The seconds of work that a stop would lose, if it is not known to save on SIGTERM."""
 
 
 def wants_spot(inventory: Inventory) -> bool:
@@ -84,9 +86,17 @@ def outlook_of(cluster: Cluster, offers: Sequence[Offer], forecast: Forecast, no
         work_left=work_left,
         finish_by=None if within is None else began + within,
         resumes=forecast.resumes,
-        budget_left=budget_left(cluster),
+        budget_left=_spendable(cluster, offers),
         margin=safety_margin(changeover, work_left),
     )
+
+
+def _spendable(cluster: Cluster, offers: Sequence[Offer]) -> float | None:
+    """The job is stopped ahead of a deadline that is priced at the ceiling, so that much buys no work."""
+    if (left := budget_left(cluster)) is None or not offers:
+        return left
+    seconds = cluster.deadline_margin() + offers[0].shortest_rental
+    return max(0, left - seconds / 3600 * (hourly_ceiling(offers[0], cluster.inventory) or 0))
 
 
 def _hourly_prices(offers: Sequence[Offer], count: int) -> dict[Offer, float]:

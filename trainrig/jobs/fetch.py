@@ -31,11 +31,11 @@ from trainrig.results.outcome import RunOutcome
 from trainrig.results.runs import RunFolder, run_folder, unfinished_records
 
 
-def fetch_all(context: Context, cluster: Cluster) -> None:
+def fetch_all(context: Context, cluster: Cluster, from_buckets: bool = True) -> None:
     """Asks before it stops a job. Raises Unfetched while the machines hold the only copy of anything."""
     context = replace(context, project=cluster.project)
     _fetch_runs(context, cluster)
-    for run_id in runs_started_on(cluster):
+    for run_id in runs_started_on(cluster) if from_buckets else ():
         try_to_catch_up(context, run_folder(cluster.project, run_id))
     if logins := first_logins(cluster) if cluster.phase == "up" else {}:
         with ConnectionGroup(context, cluster_hosts(context, ledger.reload(cluster) or cluster)) as group:

@@ -21,6 +21,8 @@ _LARGEST_REPORT = 1 << 16
 _SHORTEST_SPAN_SECONDS = 2
 _TRUSTED_SPAN_SECONDS = 120
 """Until an attempt has been watched for this long, what was known before it counts for more."""
+_LAST_ACT_SECONDS = 5
+"""A save this near to the end of a job that was stopped is taken for its answer to SIGTERM."""
 _SPEED_DOUBT = 1.25
 
 
@@ -43,6 +45,7 @@ class _Known:
     span: float = 0
     """The seconds over which that was measured."""
     resumes: bool = False
+    saves_on_stop: bool = False
     furthest: float = 0
     """The most that was done before the last attempt."""
     saved_seconds: dict[str, float] = field(default_factory=dict)
@@ -74,7 +77,9 @@ class Pace:
             if save and save.written_at > attempt.started_at:
                 self._known.saved_seconds[str(attempt.number)] = save.written_at - attempt.started_at
             if save and (self._is_trainer or (self._job.keras and save.name.startswith("keras-fit/"))):
-                self._known.resumes = True
+                self._known.resumes = self._known.saves_on_stop = True
+            if save and record.ended_at and record.status in (Status.RECLAIMED, Status.MOVED):
+                self._known.saves_on_stop |= record.ended_at - save.written_at < _LAST_ACT_SECONDS
             if reading := self._read():
                 self._take(reading, attempt)
             if final or resumed != self._known.resumes or time.time() - self._stored_at > 5:
@@ -84,7 +89,11 @@ class Pace:
 
     def forecast(self) -> Forecast:
         with self._lock:
-            return Forecast(self._work_left(self._run.read()), self._declared or self._known.resumes)
+            record, known, at_risk = self._run.read(), self._known, 0.0
+            if record.status is Status.RUNNING and not (self._declared or known.saves_on_stop):
+                last = record.attempts[-1]
+                at_risk = time.time() - last.started_at - known.saved_seconds.get(str(last.number), 0)
+            return Forecast(self._work_left(record), self._declared or known.resumes, at_risk)
 
     def reports_progress(self) -> bool:
         return self._is_trainer or self._job.keras or self._before is not None

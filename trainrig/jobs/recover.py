@@ -75,7 +75,8 @@ def _replace_machines(
     elif has_run_here:
         watch.mark("save and fetch")
     if by_choice:
-        fetch_all(context, cluster)  # What was made in `trainrig ssh` goes with the machines too.
+        # What was made in `trainrig ssh` would go with the machines. A bucket stays.
+        fetch_all(context, cluster, from_buckets=False)
     else:
         context.note("Replacing the reclaimed machines")
     progressed = has_run_here and job.made_progress()

@@ -13,10 +13,11 @@ from inventories.errors import TrainrigError
 from provision import ledger, recovery
 from provision.budget import budget_left, hourly_ceiling
 from provision.cluster import Cluster
-from provision.errors import GoingDown, OverLimit, TryAgain, Unwritable
+from provision.errors import GoingDown, OverLimit, TryAgain, Unconfirmed, Unwritable
 from provision.offers import Offer
 from provision.spot_policy import Advice
 from remote.launchers import notice_source
+from trainrig.cluster.budget import BudgetKeeper
 from trainrig.cluster.deadline import move_deadline
 from trainrig.cluster.launch import image_key, reload_live
 from trainrig.cluster.market import Market
@@ -57,7 +58,12 @@ class Watch:
             threading.Thread(target=self._watch, daemon=True).start()
         return self
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        if kind is KeyboardInterrupt and self._is_leaving and not self._noticed and self._job.is_running():
+            self._context.warn(
+                "The job was told to checkpoint and stop for a move, so it does not go on by itself, and its "
+                "machines still bill.\nRepeat the command to carry on, or end it with `trainrig down`."
+            )
         self._closed = True
         self._wake.set()
         try:
@@ -108,7 +114,7 @@ class Watch:
                 try:
                     if self._following and not self._closed:
                         self._act()
-                except (GoingDown, TryAgain):
+                except (GoingDown, TryAgain, Unconfirmed):
                     pass  # The loop finds out about the first, and the second passes.
                 except TrainrigError as error:
                     if error.message not in self._problems:
@@ -159,10 +165,14 @@ class Watch:
         is_due = time.time() >= self._reconsider_at and is_under_way
         if advice.otherwise == "stay" and not advice.try_spot:
             self.market.decide("Staying on on-demand", advice.reason)
+        elif advice.otherwise == "stay" and self._job.forecast().at_risk > _changeover(cluster):
+            self.market.decide("Staying until the job's next save", "it is not known to save on SIGTERM")
         elif is_due or advice.otherwise == "wait":
             self.market.decide("Looking for spot machines", advice.reason)
-            self._reconsider_at = time.time() + advice.look_again
-            offer = self._rent_beside(cluster, None, noticed=False) if advice.try_spot else None
+            try:
+                offer = self._rent_beside(cluster, None, noticed=False) if advice.try_spot else None
+            finally:
+                self._reconsider_at = time.time() + advice.look_again
             if offer or advice.otherwise == "wait":
                 self._move(offer, advice)
 
@@ -180,7 +190,7 @@ class Watch:
             self._is_leaving = True
 
     def _rent_beside(self, cluster: Cluster, old_end: float | None, noticed: bool) -> Offer | None:
-        offer = None
+        offer, deadline = None, cluster.deadline
         with recovery.only_launcher(cluster):
             cluster = recovery.begin_replacement(cluster, old_end)
             try:
@@ -188,14 +198,16 @@ class Watch:
                     offer = self.market.rent_beside(cluster, noticed)
             finally:
                 if offer is None and not self._closed:
-                    recovery.drop_replacement(cluster, lambda line: None)
+                    cluster = recovery.drop_replacement(cluster, lambda line: None)
+                    if cluster.deadline != deadline:
+                        BudgetKeeper(self._context, cluster).look(cluster)
         return offer
 
     def _make_room_in_budget(self, cluster: Cluster) -> Cluster:
         """With this computer off, both sets of machines would run to their deadlines.
 
         So on-demand machines that have the whole budget give up half of their time, until they are replaced
-        or the budget's upkeep returns it. Without room, what is returned has no replacement.
+        or spot has been refused. Without room, what is returned has no replacement.
         """
         new, offer = cluster.as_replacement(), cluster.offer
         if new is None or offer is None or (left := budget_left(new)) is None:
