@@ -8,7 +8,9 @@ from stat import S_ISREG
 from . import paths, tasks
 from .changes import Scope
 from .files import file_digest, file_stat, remove_path, walk
+from .journal import read_from
 from .records import list_folder, read_record
+from .store import store_folder
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -31,20 +33,34 @@ def ended_runs(project: str) -> dict[str, Json]:
     return found
 
 
-def results(run: str, left_out: list[str], code: dict[str, str]) -> dict[str, str]:
-    """The digest of every file that the job made or changed. `code` has the stats of the project's."""
+def results(run: str, left_out: list[str], code: dict[str, str]) -> list[tuple[str, str]]:
+    """The path and digest of every file that the job made or changed. `code` has the stats of the project's.
+
+    A path may come twice: after a kill, the last snapshot holds the whole version of a half-written file.
+    """
     root, job = f"{paths.RUNS}/{run}", _ended_job(run) or {}
-    given = read_record(f"{paths.attempt_folder(run, job.get('attempt', 0))}/snapshots/scope.json") or {}
+    store = store_folder(paths.attempt_folder(run, job.get("attempt", 0)))
+    given = read_record(f"{store}/scope.json") or {}
     scope = Scope(root, ("output", "work"), (f"work/{path}" for path in left_out))
-    digests = {}
+    versions = {}
+    for path, entry in read_from(f"{store}/journal", 0)[0].items():
+        if entry and "object" in entry and not entry.get("log"):
+            versions[path, entry["token"]] = f"{store}/objects/{entry['object']}"
+    for path, status in walk(f"{root}/extra"):
+        versions[path.removeprefix("unfinished/"), file_stat(status)] = f"{root}/extra/{path}"
     for path, status in scope.walk():
         unchanged = file_stat(status) in (code.get(path), given.get("project", {}).get(path))
         if S_ISREG(status.st_mode) and not unchanged:
-            try:
-                digests[path] = file_digest(f"{root}/{path}")
-            except OSError:
-                digests[path] = "unreadable"
-    return {**digests, **dict.fromkeys(scope.unreadable, "unreadable")}
+            versions[path, file_stat(status)] = f"{root}/{path}"
+    digests = [(path, _digest(file)) for (path, _), file in versions.items()]
+    return digests + [(path, "unreadable") for path in scope.unreadable]
+
+
+def logs(run: str, attempts: list[int]) -> list[tuple[int, int, str]]:
+    """The attempt, size and digest of those of their logs that are on this host and not empty."""
+    files = {number: f"{paths.attempt_folder(run, number)}/log" for number in attempts}
+    sizes = {number: os.path.getsize(file) for number, file in files.items() if os.path.exists(file)}
+    return [(number, size, _digest(files[number])) for number, size in sizes.items() if size]
 
 
 def remove(run: str, attempt: int) -> bool:
@@ -85,6 +101,13 @@ def size_freed(folders: list[str]) -> int:
         except PermissionError:
             continue
     return size
+
+
+def _digest(file: str) -> str:
+    try:
+        return file_digest(file)
+    except OSError:
+        return "unreadable"
 
 
 def _ended_job(run: str) -> Json | None:

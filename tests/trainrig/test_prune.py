@@ -8,13 +8,26 @@ import pytest
 
 import trainrig
 from tests.support.past_runs import past_run
+from tests.support.rehearsal import eventually
 from trainrig.results.record import Claim, Status
+from trainrig.results.runs import RunFolder
 
 JOB = """
 cat $TRAINRIG_OUTPUT/ckpt
 echo saved-$TRAINRIG_RANK > $TRAINRIG_OUTPUT/ckpt; echo $TRAINRIG_RANK > beside
 mkdir -p locked/in; chmod 500 locked
 echo '{"loss": 0.5}' > $TRAINRIG_OUTPUT/metrics.jsonl
+"""
+KILLED = """
+import os, sys, time
+path = os.environ["TRAINRIG_OUTPUT"] + "/ckpt"
+with open(path, "w") as file:
+    file.write("the whole state")
+while not os.path.exists(sys.argv[1]):
+    time.sleep(0.02)
+file = open(path, "w")
+print("half", end="", file=file, flush=True)
+os.kill(os.getpid(), 9)
 """
 
 
@@ -126,3 +139,38 @@ def test_code_goes_only_if_git_holds_all_of_it(rig, project):
         beyond = cluster.train("true")
     assert [removal.run for removal in project.prune().removed] == [clean.id]
     assert [(run.files.private / "code").exists() for run in (clean, failed, dirty, beyond)] == [0, 1, 1, 1]
+
+
+def test_own_machines_keep_a_log_and_a_snapshot_that_are_not_here(rig, servers):
+    home = servers.add("lab").home
+    rig.write("job.sh", JOB)
+    rig.write("killed.py", KILLED)
+
+    def train(*command, code=0):
+        return rig("train", "--hosts", "lab", "--json", "--", *command, code=code).json["id"]
+
+    whole, no_log = train("sh", "job.sh"), train("echo", "the result")
+    running = rig.start("train", "--hosts", "lab", "--", "python", "killed.py", rig.gate)
+    eventually(lambda: (run := RunFolder(rig.latest.resolve())).id != no_log and run.output.safe_checkpoint())
+    rig.gate.touch()
+    running.ends(137)
+    killed = rig.latest.resolve()
+    assert [path.read_text() for path in killed.glob("hosts/lab/unfinished/output/ckpt")] == ["half"]
+    assert len(rig("runs", "--prune", "--dry-run", "--json").json["removed"]) == 3
+
+    (killed / "output/ckpt").unlink()
+    (rig.project / "runs" / no_log / "logs/lab.log").write_text("")
+    assert [each["run"] for each in rig("runs", "--prune", "--yes", "--json").json["removed"]] == [whole]
+    assert {path.name for path in home.glob(".trainrig/hosts/*/runs/*")} == {no_log, killed.name}
+
+
+def test_trials_that_never_began_are_pruned_and_still_resume(rig, servers):
+    home = servers.add("lab").home
+    rig("train", "--hosts", "lab", "--detach", "--grid", "n=1,2", *rig.waiting_job(), "{n}")
+    assert len(rig("runs", "--prune", "--yes", "--json").json["kept"]) == 2
+    rig("stop")
+    assert len(rig("runs", "--prune", "--yes", "--json").json["removed"]) == 2
+    assert not list(home.glob(".trainrig/hosts/*/runs/*"))
+    rig.gate.touch()
+    rig("train", "--hosts", "lab", "--resume", rig("runs", "--json").json["runs"][0]["grid"])
+    assert [run["status"] for run in rig("runs", "--json").json["runs"]] == ["succeeded"] * 2

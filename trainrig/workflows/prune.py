@@ -5,10 +5,11 @@ Only copies go, unless the user chose to discard some runs' results. Records, lo
 
 from __future__ import annotations
 
+import hashlib
 import os
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
 from pathlib import Path
@@ -16,6 +17,7 @@ from pathlib import Path
 from inventories.errors import TrainrigError
 from remote.agent import pruning
 from remote.agent.files import walk
+from remote.agent.wire import BLOCK
 from remote.session import Json, Session
 from remote.sync.mirror import holds
 from trainrig.cluster.connect import ConnectionGroup, MachineLost
@@ -200,11 +202,24 @@ def _missing_here(session: Session, run: RunFolder, record: RunRecord) -> str:
     code = {f"work/{path}": stat for path, stat in code_stats(run).items()}
     digests = session.call(pruning.results, run.id, [*job.get("data", ()), *job.get("scratch", ())], code)
     copy, extras = run.output, run.extras(session.host.name).folder
-    for path, digest in digests.items():
+    for path, digest in digests:
         places = [extras / path, extras / "unfinished" / path, *([copy.place(path)] if "/" in path else [])]
         if not any(holds(place, digest) for place in places):
             return f"{printable(path)} is missing or different here"
+    begun = {attempt.number: attempt.log_offsets for attempt in record.attempts if not attempt.waiting}
+    for number, length, digest in session.call(pruning.logs, run.id, list(begun)):
+        if not any(_part_digest(run.log(h), start, length) == digest for h, start in begun[number].items()):
+            return f"the log of attempt {number} is missing or different here"
     return ""
+
+
+def _part_digest(file: Path, start: int, length: int) -> str:
+    digest = hashlib.sha256()
+    with suppress(OSError), file.open("rb") as log:
+        end = log.seek(start) + length
+        while data := log.read(min(BLOCK, end - log.tell())):
+            digest.update(data)
+    return digest.hexdigest()
 
 
 def _git_holds_code(committed: Callable[[str], set[str]], run: RunFolder, record: RunRecord) -> bool:
