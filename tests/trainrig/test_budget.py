@@ -5,13 +5,18 @@ from dataclasses import replace
 from datetime import datetime
 from unittest.mock import Mock
 
+import psutil
 import pytest
 
-from provision import ledger
+from provision import deadlines, ledger, recovery
 from remote.errors import RemoteError
 from tests.support.rehearsal import eventually
 from trainrig.cluster import budget
+from trainrig.cluster.connect import ConnectionGroup
+from trainrig.cluster.select import run_hosts
 from trainrig.context import Context
+from trainrig.jobs import copying
+from trainrig.results.record import Status
 from trainrig.results.runs import RunFolder
 
 HOUR = 3600
@@ -53,6 +58,10 @@ def most_at_deadline(cluster):
     return cluster.cost_at_ceiling() + hourly * cluster.seconds_left() / HOUR
 
 
+def release_time(machine):
+    return datetime.strptime(machine.details["release_time"], "%Y-%m-%dT%H:%M%z").timestamp()
+
+
 def held(cloud):
     return {machine.details["deadline"] for machine in cloud.machines()}
 
@@ -75,8 +84,7 @@ def test_the_deadline_follows_what_was_charged_and_the_cap_holds(rig, spot, monk
     sooner = keep(rig)
     assert held(spot.cloud) == {sooner.deadline} and 0.98 * amount < most_at_deadline(sooner) <= amount
     for machine in spot.cloud.machines() if provider == "alibaba" else ():
-        release = datetime.strptime(machine.details["release_time"], "%Y-%m-%dT%H:%M%z").timestamp()
-        assert 0 <= release - sooner.deadline < 60
+        assert 0 <= release_time(machine) - sooner.deadline < 60
     ledger.update(later, lambda c: c.with_traffic("too much", 10**12))
     assert keep(rig).seconds_left() == pytest.approx(600, abs=20)
 
@@ -178,3 +186,74 @@ def test_the_snapshot_to_fall_back_to_comes_from_the_bucket(rig, spot):
         "from 2",
         "from 1",
     ]
+
+
+@pytest.mark.parametrize("urgent", [True, pytest.param(False, marks=pytest.mark.chaos)])
+def test_a_save_that_does_not_reach_the_bucket_is_copied_here(rig, spot, monkeypatch, urgent):
+    spot.inventory(storage=True)
+    start_saver(rig, 10_000, 1).kill()
+    await_bucket(spot)
+    run, said = RunFolder(rig.latest.resolve()), []
+    context, record = Context(rig.project, emit=said.append), run.read()
+    monkeypatch.setattr(copying, "_URGENT_BUCKET_LAG_SECONDS" if urgent else "_BUCKET_LAG_SECONDS", 0)
+    copier = copying.OutputCopier(context, run, record.attempts[-1].task(run.id), ledger.clusters()[0])
+    with ConnectionGroup(context, run_hosts(context, record)) as group:
+        group.log_in(session := group.sessions[0])
+        copier.copy_due(session, urgent)
+        assert not (rig.latest / "output/ckpt").exists()
+        uploader(run).suspend()
+        rig.gate.write_text("2")
+        eventually(lambda: copier.copy_due(session, urgent) or run.output.safe_checkpoint())
+    assert saved_step(rig) == 2 and "slow to reach the bucket" in str(said)
+    if not urgent:
+        spot.reclaim()
+        rig.gate.write_text("end")
+        resumed = rig("run", "--rehearse", "--", "python", "saver.py", 10_000, rig.gate).text
+        assert "from this computer's copy" in resumed and "from 2" in resumed
+
+
+def uploader(run):
+    commands = ((process, process.info["cmdline"] or []) for process in psutil.process_iter(["cmdline"]))
+    (found,) = [process for process, words in commands if "buckets.worker" in words and run.id in words[-1]]
+    return found
+
+
+def test_a_resume_without_the_bucket_gets_its_newest_checkpoint(rig, spot):
+    spot.inventory(storage=True)
+    start_saver(rig, 10_000, 1).kill()
+    await_bucket(spot)
+    spot.reclaim()
+    rig("down", "--yes", "--discard")
+    rig.gate.write_text("end")
+    rig.inventory()
+    RunFolder(rig.latest).output.mark_behind(1)
+    with RunFolder(rig.latest).edit() as record:
+        # As after a notice, when the bucket could not be read before the machines went.
+        record.status, record.fetched = Status.RECLAIMED, True
+    assert "from 1" in rig("run", "--provider", "local", "--resume", "latest", "--new-code").text
+
+
+def test_a_move_is_undone_for_a_replacement_that_began_meanwhile(rig, spot, monkeypatch):
+    spot.inventory("alibaba", limits={"budget": 6, "lifetime": "100h"})
+    rig("up", "--rehearse")
+    (first,), record = ledger.clusters(), deadlines.record
+    skip_ahead(spot.cloud, 3 * HOUR)
+    overtaken = Mock(side_effect=lambda seen, at: recovery.begin_replacement(seen, None) and record(seen, at))
+    monkeypatch.setattr(deadlines, "record", overtaken)
+    assert {keep(rig).deadline} == held(spot.cloud) == {first.deadline} and overtaken.called
+    assert 0 <= release_time(*spot.cloud.machines()) - first.deadline < 60
+
+
+def test_one_budget_covers_a_whole_grid(rig, spot):
+    spot.inventory(machines={"count": 2}, limits={"budget": 0.03})
+    running = rig.start("run", "--rehearse", "--grid", "n=1,2,3", *rig.waiting_job(), "{n}")
+    eventually(lambda: len(list(rig.project.glob("runs/2*/logs/*"))) >= 2, 60)
+    first = min(held(spot.cloud))
+    eventually(lambda: min(held(spot.cloud)) > first, 60)
+    (cluster,) = ledger.clusters()
+    assert most_at_deadline(cluster) <= 0.03
+    ledger.update(cluster, lambda c: c.with_traffic("all that was left", 10**9))
+    assert "Unfinished: 3 trials" in running.ends(143).text
+    assert {run["status"] for run in rig("runs", "--json").json["runs"]} == {"deadline"}
+    spot.assert_empty()
+    assert rig("costs", "--json").json["costs"][0]["amount"] == pytest.approx(0.09, abs=0.03)

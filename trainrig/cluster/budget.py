@@ -100,15 +100,22 @@ class BudgetKeeper:
         with ConnectionGroup(self._context, cluster_hosts(self._context, cluster)) as group:
             if is_later:
                 group.each(group.log_in)
-                deadlines.tell_cloud(cluster, target)
             self._unfinished.touch()
-            if (moved := deadlines.record(cluster, target)) is None:
+            if is_later:
+                deadlines.tell_cloud(cluster, target)
+            if moved := deadlines.record(cluster, target):
+                tell_hosts(group, target)
+                if not is_later and deadlines.can_hold(cluster, cluster.deadline or 0):
+                    deadlines.tell_cloud(moved, target)
+            if (current := self._reload()) is None or current.slots != cluster.slots:
                 return
-            tell_hosts(group, target)
-        if not is_later and deadlines.can_hold(cluster, cluster.deadline or 0):
-            deadlines.tell_cloud(moved, target)
-        if (current := self._reload()) and current.deadline == target:
-            self._unfinished.unlink(missing_ok=True)
+            if current.deadline != target:
+                # A replacement that was begun meanwhile has the rest of the budget, so the move is undone.
+                tell_hosts(group, int(current.deadline or 0))
+                deadlines.tell_cloud(current, current.deadline or 0)
+        if moved is None or current.deadline != target:
+            return
+        self._unfinished.unlink(missing_ok=True)
         paid, budget = moved.traffic_cost(), moved.inventory.limits.budget or 0
         if moved.offer and paid > budget / 10:
             share = f"{money(paid, moved.offer.currency)} of the budget"

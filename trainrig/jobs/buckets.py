@@ -89,20 +89,21 @@ def fetch_from_bucket(
                 bucket.abort_uploads()  # Its half-finished ones would bill.
         if (manifest := read_manifest(bucket)) is None:
             return None
+        meter = TrafficMeter(cluster_with_id(record.cluster_id))
         is_last = manifest.job["attempt"] == record.attempts[-1].number
         outcome = Outcome.from_record(manifest.outcome) if is_last and manifest.outcome else None
         if goes_on and (outcome is None or outcome.reason in RESUMED_ELSEWHERE):
             run.output.mark_behind(record.attempts[-1].number)
         else:
-            meter = TrafficMeter(cluster_with_id(record.cluster_id))
             meter.count(take_manifest(run.output, bucket, manifest, progress.part()))
-            meter.record()
             run.output.mark_behind(0)
-        _fetch_logs(bucket, run, record.attempts[-1])
+        _fetch_logs(bucket, run, record.attempts[-1], meter)
         in_snapshots = tuple(f"hosts/{host}/work/" for host in manifest.head.get("hosts", []))
-        for key in bucket.sizes("hosts"):
+        for key, size in bucket.sizes("hosts").items():
             if not key.startswith(in_snapshots):
                 bucket.download(key, make_room(str(run.folder), key))
+                meter.count(size)
+        meter.record()
     return outcome
 
 
@@ -145,12 +146,13 @@ def recreate_from_bucket(context: Context, inventory: Inventory, name: str) -> R
     return create_run(context.project, record)
 
 
-def _fetch_logs(bucket: Bucket, run: RunFolder, attempt: Attempt) -> None:
+def _fetch_logs(bucket: Bucket, run: RunFolder, attempt: Attempt, meter: TrafficMeter) -> None:
     sizes, partial = bucket.sizes("logs"), run.private / "log.partial"
     for host, start in attempt.log_offsets.items():
         key, log = f"logs/{file_name(host)}/attempt-{attempt.number}.log", run.log(host)
         if start + sizes.get(key, -start) > run.log_size(host):
             bucket.download(key, str(partial))
+            meter.count(sizes[key])
             with open(os.open(log, os.O_WRONLY | os.O_CREAT, 0o666), "wb") as file, partial.open("rb") as new:
                 file.seek(start)
                 shutil.copyfileobj(new, file)

@@ -26,7 +26,8 @@ from trainrig.results.runs import RunFolder
 COPY_SECONDS, URGENT_COPY_SECONDS = 1.5, 0.2
 """The pause between two rounds."""
 _SLOW_COPY_SECONDS = 120
-_BUCKET_LAG_SECONDS = 300
+_BUCKET_LAG_SECONDS, _URGENT_BUCKET_LAG_SECONDS = 300, 15
+"""An attempt does not end while its upload hangs, so after a notice no last copy would come in time."""
 
 
 def size_limit() -> int:
@@ -92,7 +93,9 @@ class OutputCopier:
         # A copy that was cut off stays due, so that it goes on from what it has staged.
         if not self._is_due and (self._has_bucket or (self._is_priced() and not urgent)):
             self._copy.update_logs(session, self._task, size_limit(), self._backlog)
-            if (self._has_bucket and self._bucket_keeps_up(session)) or not (urgent or self._is_worth_it()):
+            if self._has_bucket and self._bucket_keeps_up(session, urgent):
+                return
+            if not (urgent or self._is_worth_it()):
                 return
         self._is_due = True
         self._copy.update(session, self._task, size_limit())
@@ -117,11 +120,12 @@ class OutputCopier:
             )
         return now - self._copied_at >= interval
 
-    def _bucket_keeps_up(self, session: Session) -> bool:
+    def _bucket_keeps_up(self, session: Session, urgent: bool) -> bool:
         if not (save := self._backlog.head.get("save")):
             return True
         self._unconfirmed = self._unconfirmed or save["at"]
-        if self._backlog.host_time - self._unconfirmed < _BUCKET_LAG_SECONDS:
+        allowed = _URGENT_BUCKET_LAG_SECONDS if urgent else _BUCKET_LAG_SECONDS
+        if self._backlog.host_time - self._unconfirmed < allowed:
             return True
         if (newest := session.call_once(snapshots.newest_in_bucket, self._task)) >= self._unconfirmed:
             self._unconfirmed = None if newest >= save["at"] else save["at"]

@@ -6,6 +6,7 @@ import secrets
 import time
 from contextlib import suppress
 
+from inventories.errors import TrainrigError
 from remote.agent import outputs, peer_copy, restored, trees
 from remote.agent.activity import is_note
 from remote.agent.files import mtime_of, size_of
@@ -19,22 +20,24 @@ from trainrig.cluster.connect import ConnectionGroup
 from trainrig.cluster.workspace import Workspace
 from trainrig.events import Progress
 from trainrig.formats import counted, printable
-from trainrig.jobs.buckets import run_bucket_steps
+from trainrig.jobs.buckets import catch_up, run_bucket_steps, run_storage
 from trainrig.results.runs import RunFolder
 
 
 def restore_output(group: ConnectionGroup, workspace: Workspace, run: RunFolder) -> None:
     name, copy, context = f"runs/{run.id}/restored", run.output, group.context
+    storage = _bucket_for_hosts(group, workspace, run)
     tree, head = copy.to_restore(), copy.index.head
+    task = RestoreOutput(run.id, storage, copy.taken_at()) if storage else None
     first, *others = group.sessions
     with context.progress("Restoring the run's files") as progress:
         if not head.get("swapped") and _from_last_attempt(first, run):
             source = f"what {first.host.name} holds"
-        elif not head.get("swapped") and _from_bucket(group, workspace, run, copy.taken_at()):
+        elif not head.get("swapped") and task and _from_bucket(group, workspace, task):
             group.each(lambda session: _keep_newer_logs(session, name, tree, copy.index.files))
             source, others = "its bucket", []
         else:
-            if copy.is_behind() and run.read().storage:
+            if copy.is_behind() and storage:
                 context.warn("The bucket has no newer snapshot than this computer, whose own may be old.")
             _upload(first, name, tree, progress)
             source = "this computer's copy"
@@ -63,11 +66,27 @@ def _from_last_attempt(session: Session, run: RunFolder) -> bool:
     return session.call(restored.from_attempt, run.id, last.number)
 
 
-def _from_bucket(group: ConnectionGroup, workspace: Workspace, run: RunFolder, taken_at: float) -> bool:
+def _bucket_for_hosts(group: ConnectionGroup, workspace: Workspace, run: RunFolder) -> Storage | None:
+    """Hosts can read only the bucket of their own inventory. Another's snapshot is fetched here instead."""
+    if not (recorded := run.read().storage):
+        return None
+    earlier, own = (
+        Storage.from_record(recorded),
+        run_storage(workspace.inventory, group.target.region, run.id),
+    )
+    if own and own.url == earlier.url:
+        return earlier
+    try:
+        catch_up(group.context, run)
+    except TrainrigError as error:
+        group.context.warn(str(error))
+    if run.output.is_behind():
+        group.context.warn(f"The run goes on from this computer's copy. {earlier.url} may hold a newer one.")
+    return None
+
+
+def _from_bucket(group: ConnectionGroup, workspace: Workspace, task: RestoreOutput) -> bool:
     """False when this computer has the newer snapshot."""
-    if not (storage := run.read().storage):
-        return False
-    task = RestoreOutput(run.id, Storage.from_record(storage), taken_at)
     step = BucketStep("restore", task, workspace.inventory.job.env)
     outcomes = run_bucket_steps(group, "Restoring from the bucket", [step], workspace)
     return all(outcome["restore"] == "changed" for outcome in outcomes)
