@@ -131,6 +131,13 @@ def test_code_goes_only_if_git_holds_all_of_it(rig, project):
     with project.up() as cluster:
         commit()
         clean, failed = cluster.train("true"), cluster.train("false")
+        subprocess.run(
+            ["git", "update-index", "--assume-unchanged", "fabfile.py"], cwd=rig.project, check=True
+        )
+        original = (rig.project / "fabfile.py").read_text()
+        rig.write("fabfile.py", f"{original}# An edit that Git overlooks\n")
+        overlooked = cluster.train("true")
+        rig.write("fabfile.py", original)
         rig.write(".gitignore", "ignored\n")
         dirty = cluster.train("true")
         rig.write(".trainrigignore", "!ignored\n")
@@ -138,7 +145,8 @@ def test_code_goes_only_if_git_holds_all_of_it(rig, project):
         commit()
         beyond = cluster.train("true")
     assert [removal.run for removal in project.prune().removed] == [clean.id]
-    assert [(run.files.private / "code").exists() for run in (clean, failed, dirty, beyond)] == [0, 1, 1, 1]
+    assert not (clean.files.private / "code").exists()
+    assert all((run.files.private / "code").exists() for run in (failed, overlooked, dirty, beyond))
 
 
 def test_own_machines_keep_a_log_and_a_snapshot_that_are_not_here(rig, servers):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import os
 import subprocess
 from pathlib import Path
@@ -23,11 +24,23 @@ def git_state(project: Path) -> GitState | None:
     return GitState(commit, any(not line.startswith(b"#") for line in lines)) if commit.isalnum() else None
 
 
-def committed_files(project: Path, commit: str) -> set[str]:
-    """The project's files in a commit. Empty unless a branch or tag has it, since Git may drop any other."""
+def committed_files(project: Path, commit: str) -> dict[str, str]:
+    """The project's files in a commit, with their blob ids.
+
+    Empty unless a branch or tag has the commit, since Git may drop any other.
+    """
     if not (commit.isalnum() and _git(project, "for-each-ref", "--count=1", "--contains", commit)):
-        return set()
-    return set(map(os.fsdecode, _git(project, "ls-tree", "-r", "-z", "--name-only", commit).split(b"\0")))
+        return {}
+    entries = (
+        os.fsdecode(entry) for entry in _git(project, "ls-tree", "-r", "-z", commit).split(b"\0") if entry
+    )
+    return {path: details.split()[2] for details, _, path in (entry.partition("\t") for entry in entries)}
+
+
+def is_blob(file: Path, blob_id: str) -> bool:
+    """`git status` can be told to overlook an edit, so only the content tells."""
+    content, digest = file.read_bytes(), hashlib.sha1 if len(blob_id) == 40 else hashlib.sha256
+    return digest(b"blob %d\0%s" % (len(content), content)).hexdigest() == blob_id
 
 
 def _git(project: Path, *words: str) -> bytes:

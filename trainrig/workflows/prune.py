@@ -26,7 +26,7 @@ from trainrig.context import Context
 from trainrig.errors import NoSuchRun
 from trainrig.formats import counted, printable, size
 from trainrig.results.code import code_stats
-from trainrig.results.git import committed_files
+from trainrig.results.git import committed_files, is_blob
 from trainrig.results.listing import choose_runs
 from trainrig.results.metrics import find_sources
 from trainrig.results.record import RunRecord, Status
@@ -222,12 +222,13 @@ def _part_digest(file: Path, start: int, length: int) -> str:
     return digest.hexdigest()
 
 
-def _git_holds_code(committed: Callable[[str], set[str]], run: RunFolder, record: RunRecord) -> bool:
+def _git_holds_code(committed: Callable[[str], dict[str, str]], run: RunFolder, record: RunRecord) -> bool:
     """Only for a run that succeeded: any other is likely to be resumed, which takes its own code."""
     if record.status is not Status.SUCCEEDED or not record.git or record.git.dirty:
         return False
-    kept = {path for path, _ in walk(str(run.private / "code"))}
-    return bool(kept) and kept <= committed(record.git.commit)
+    code, blobs = run.private / "code", committed(record.git.commit)
+    kept = [path for path, _ in walk(str(code))]
+    return bool(kept) and all(path in blobs and is_blob(code / path, blobs[path]) for path in kept)
 
 
 def _discardable(run: RunFolder, record: RunRecord) -> list[Path]:
