@@ -180,7 +180,7 @@ def test_the_log_and_status_warn_of_no_snapshot_and_of_late_ones(job, monkeypatc
         problem = Path(job.run.folder, "snapshots/problem").read_text()
         running = {"run": "r", "state": "running", "command": [], "progress": {}, "snapshot_problem": problem}
         report = {"provider": "hosts", "name": "", "phase": "up", "hosts": [], "checkpoint": None}
-        assert f"Warning: {text}" in describe_status({**report, "job": running})
+        assert f"Warning: {text}" in describe_status({**report, "job": running, "jobs": []})
 
     monkeypatch.setattr(recorder, "_NOTHING_SAVED_SECONDS", 0)
     warns("there is no snapshot yet")
