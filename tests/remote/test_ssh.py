@@ -41,7 +41,7 @@ def status_of(host, **options):
 def test_a_known_host_is_reached_by_alias_and_by_destination(servers, openssh):
     server = servers.add("a", openssh=openssh)
     assert log_in("a").jobs == []
-    assert log_in(server.destination).job is None
+    assert log_in(server.destination).jobs == []
 
 
 @pytest.mark.parametrize("strict", ["yes", "ask", "accept-new", "no"])
