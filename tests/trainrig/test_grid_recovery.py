@@ -59,15 +59,23 @@ class Sweep:
         return [json.loads(path.read_text()) for path in sorted(self.rig.project.glob("runs/2*/run.json"))]
 
     def running(self, count, not_on=()):
-        """Once that many run, and each has its first save here."""
+        """Once that many run, and each has its first save off its machine."""
 
         def found():
             going = [t for t in self.trials() if t["status"] == "running"]
             going = [t for t in going if t["attempts"][-1]["machines"][0] not in not_on]
-            saved = [t for t in going if run_folder(self.rig.project, t["id"]).output.safe_checkpoint()]
+            saved = [t for t in going if self._has_saved(t)]
             return len(saved) == count and [t["params"]["n"] for t in saved]
 
         return eventually(found, 180)
+
+    def _has_saved(self, trial):
+        if not trial["storage"]:
+            return run_folder(self.rig.project, trial["id"]).output.safe_checkpoint()
+        if trial["params"]["n"] in self.noted("resumed"):
+            return True  # From the bucket, and it has saved nothing new since.
+        homes = self.spot.cloud.homes(trial["attempts"][-1]["machines"][0])
+        return any(any(home.glob(f".trainrig/hosts/*/runs/{trial['id']}/bucket.json")) for home in homes)
 
 
 @pytest.fixture
