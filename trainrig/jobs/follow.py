@@ -55,6 +55,7 @@ class FollowOptions:
 
 
 FETCH_NOW = FollowOptions(wait=False, stream=False)
+FETCH_IF_ENDED = FollowOptions(wait=False, stream=False, copy=False)
 
 
 def follow(group: ConnectionGroup, run: RunFolder, options: FollowOptions) -> list[HostOutcome]:

@@ -21,6 +21,7 @@ from trainrig.results.runs import RunFolder, create_run, new_run_id
 Values = Mapping[str, Sequence[object]]
 FINISHED = (Status.SUCCEEDED, Status.FAILED)
 """A trial that failed by itself is not tried again."""
+_CALLED_OFF = "called-off"
 _MOST_TRIALS = 1000
 """Each waits as a process on its host."""
 
@@ -70,10 +71,8 @@ def create_trials(context: Context, spec: JobSpec, options: JobOptions) -> list[
     width = len(str(len(options.grid)))
     trials: list[Trial] = []
     for number, params in enumerate(options.grid, 1):
-        run_id, spec = (
-            f"{grid}-{number:0{width}}",
-            replace(spec, command=fill(template, params), params=params),
-        )
+        run_id = f"{grid}-{number:0{width}}"
+        spec = replace(spec, command=fill(template, params), params=params)
         if trials:
             record = replace(trials[0].run.read(), id=run_id, command=list(spec.command), params=params)
             save_code(run := create_run(context.project, record), spec.workspace.code, trials[0].run)
@@ -99,7 +98,7 @@ def reopen_trials(
     trials = []
     for run in runs:
         if is_resume:
-            (run.private / "called-off").unlink(missing_ok=True)
+            (run.private / _CALLED_OFF).unlink(missing_ok=True)
         record = run.read()
         spec = replace(spec, command=tuple(record.command), params=record.params)
         trials.append(Trial(*save_spec(context, spec, run, new_code)))
@@ -120,11 +119,11 @@ def unfinished(runs: Iterable[RunFolder]) -> list[RunFolder]:
 
 def call_off(run: RunFolder) -> None:
     """Keeps whichever process is sending the grid from sending this trial, until it is resumed."""
-    (run.private / "called-off").touch()
+    (run.private / _CALLED_OFF).touch()
 
 
 def is_called_off(run: RunFolder) -> bool:
-    return (run.private / "called-off").exists()
+    return (run.private / _CALLED_OFF).exists()
 
 
 def remove_if_unused(runs: Sequence[RunFolder]) -> None:

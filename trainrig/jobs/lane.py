@@ -18,7 +18,7 @@ from trainrig.cluster.connect import ConnectionGroup
 from trainrig.cluster.setup import Stacks
 from trainrig.jobs.copying import COPY_SECONDS, URGENT_COPY_SECONDS, OutputCopier
 from trainrig.jobs.finalise import wait_and_finalise
-from trainrig.jobs.follow import FollowOptions
+from trainrig.jobs.follow import FETCH_IF_ENDED
 from trainrig.jobs.grid import Trial
 from trainrig.jobs.host_jobs import card_requests
 from trainrig.jobs.restore import restore_output
@@ -31,8 +31,6 @@ from trainrig.results.runs import RunFolder
 
 if TYPE_CHECKING:
     from remote.agent.protocol import StopReason
-
-_LOOK = FollowOptions(wait=False, stream=False, copy=False)
 
 
 @dataclass(eq=False)
@@ -111,7 +109,7 @@ class Lane:
         run, group = each.run, self.group
         with run.locked("start"):
             has_moved = run.read().attempts[-1].number != each.attempt.number
-        outcome = None if has_moved else wait_and_finalise(group, run, _LOOK)
+        outcome = None if has_moved else wait_and_finalise(group, run, FETCH_IF_ENDED)
         if outcome and not outcome.fetched and any(host.unreachable for host in outcome.hosts):
             raise Unreachable(outcome.problems[0])
         if outcome is None or not outcome.status.is_active:

@@ -13,8 +13,7 @@ from trainrig.results.outcome import RunOutcome
 from trainrig.results.record import Status
 from trainrig.results.runs import RunFolder
 from trainrig.terminal import output
-from trainrig.terminal.logs import LogPrinter
-from trainrig.terminal.runs import describe_ending, resume_command, show_deadline, show_runs
+from trainrig.terminal.runs import describe_ending, last_lines, resume_command, show_deadline, show_runs
 
 
 def show_trial_ended(run: RunFolder, ended: int, total: int) -> None:
@@ -24,10 +23,7 @@ def show_trial_ended(run: RunFolder, ended: int, total: int) -> None:
     params = shlex.join(f"{name}={value}" for name, value in record.params.items())
     output.say(f"[{ended}/{total}] {run.id} ({params}) {describe_ending(record, RunOutcome.of(record))}.")
     if record.status is Status.FAILED:
-        tail = LogPrinter(host := record.hosts[0], quiet=True)
-        tail.catch_up(run.log(host), run.log_size(host), show=False)
-        tail.flush()
-        output.say("\n".join(["Its log ends:", *list(tail.last_lines)[-5:]]))
+        output.say("\n".join(["Its log ends:", *last_lines(run, record.hosts[0])[-5:]]))
 
 
 def show_detached(runs: Sequence[RunFolder], cluster: Cluster | None) -> None:
@@ -44,6 +40,7 @@ def show_detached(runs: Sequence[RunFolder], cluster: Cluster | None) -> None:
 
 def show_grid(runs: Sequence[RunFolder]) -> None:
     """The table, best first."""
+    from trainrig.jobs.grid import FINISHED
     from trainrig.results.listing import BEST, summarise
 
     records = [run.read() for run in runs]
@@ -52,9 +49,7 @@ def show_grid(runs: Sequence[RunFolder]) -> None:
     output.report_json({"grid": records[0].grid, "runs": list(map(asdict, summaries))})
     if failed := sum(record.status is Status.FAILED for record in records):
         output.say(f"{failed} of {counted(len(runs), 'trial')} failed.")
-    left = [
-        r for r in records if not r.status.is_active and r.status not in (Status.SUCCEEDED, Status.FAILED)
-    ]
+    left = [r for r in records if not r.status.is_active and r.status not in FINISHED]
     if left:
         started = next((record for record in records if record.attempts), records[0])
         machines_ended = bool(started.managed) or not cluster_with_id(started.cluster_id)

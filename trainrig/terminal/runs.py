@@ -57,13 +57,18 @@ def describe_ending(record: RunRecord, outcome: RunOutcome) -> str:
     return f"{_ENDINGS[outcome.status]}{code} {f'after {took}' if record.has_begun else 'before it began'}"
 
 
+def last_lines(run: RunFolder, host: str, width: int = 0) -> list[str]:
+    tail = LogPrinter(host, width, quiet=True)
+    tail.catch_up(run.log(host), run.log_size(host), show=False)
+    tail.flush()
+    return list(tail.last_lines)
+
+
 def _show_ending(run: RunFolder, outcome: RunOutcome) -> None:
     record, folder, status = run.read(), short_path(run.folder), outcome.status
     if (failure := outcome.first_failure) and len(record.hosts) > 1:
-        tail = LogPrinter(failure.host, max(map(len, record.hosts)), quiet=True)
-        tail.catch_up(run.log(failure.host), run.log_size(failure.host), show=False)
-        tail.flush()
-        output.say("\n".join([f"{failure.host} failed first. Its log ends:", *tail.last_lines]))
+        lines = last_lines(run, failure.host, max(map(len, record.hosts)))
+        output.say("\n".join([f"{failure.host} failed first. Its log ends:", *lines]))
     output.say(f"Run {run.id} {describe_ending(record, outcome)}.")
     if isinstance(accuracy := result_of(run).get("test_accuracy"), float):
         output.say(f"Test accuracy: {accuracy:.2%}")

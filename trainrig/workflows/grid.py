@@ -33,7 +33,8 @@ from trainrig.results.runs import RunFolder
 def train_grid(context: Context, options: JobOptions) -> list[RunFolder]:
     target = find_hosts(context, or_last_used=bool(options.resume))
     inventory, context = current_inventory(context, target), replace(context, rehearse=target.rehearsal)
-    if options.resume and not (earlier := find_grid(context.project, options.resume)):
+    earlier = find_grid(context.project, options.resume)
+    if options.resume and not earlier:
         raise TrainrigError(f"There is no grid '{options.resume}'.", "`trainrig runs` lists what there is.")
     resumed = trials_to_resume(context, earlier) if options.resume else []
     spec = (
@@ -48,7 +49,7 @@ def train_grid(context: Context, options: JobOptions) -> list[RunFolder]:
             trials = reopen_trials(context, spec, resumed, options.new_code)
         else:
             trials = create_trials(context, spec, options)
-        runs = find_grid(context.project, options.resume) or [trial.run for trial in trials]
+        runs = earlier or [trial.run for trial in trials]
         context.note(f"Grid {runs[0].read().grid}: {counted(len(trials), 'trial')}")
         spread = Spread(group, [trial.run for trial in trials])
         try:

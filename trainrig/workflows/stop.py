@@ -5,7 +5,7 @@ from __future__ import annotations
 from inventories.errors import TrainrigError
 from trainrig.context import Context
 from trainrig.jobs.finalise import attach
-from trainrig.jobs.follow import STOP_GRACE_SECONDS, FollowOptions
+from trainrig.jobs.follow import FETCH_IF_ENDED, STOP_GRACE_SECONDS, FollowOptions
 from trainrig.jobs.select import runs_on_hosts, selected_runs
 from trainrig.results.outcome import RunOutcome
 from trainrig.results.record import RunRecord
@@ -22,11 +22,10 @@ def running_run(context: Context) -> RunFolder | None:
     groups = _by_grid(selected_runs(context)) or _by_grid(runs_on_hosts(context))
     if len(groups) > 1:
         # A run that was left alone may have ended long ago.
-        look = FollowOptions(wait=False, stream=False, copy=False)
         going = {
             name: runs
             for name, runs in groups.items()
-            if any(attach(context, run, look).status.is_active for run, _ in runs)
+            if any(attach(context, run, FETCH_IF_ENDED).status.is_active for run, _ in runs)
         }
         if len(going) > 1:
             places = (
