@@ -49,13 +49,32 @@ def usage(env: Mapping[str, str]) -> list[GpuUsage]:
 
 
 def cards_in_use() -> set[int]:
-    """A container hides other people's processes, so memory counts too. A desktop takes less than this."""
+    """The cards that a program computes on, or that have more memory in use than a desktop takes.
+
+    Memory counts because a container hides other people's processes.
+    """
     computing = {uuid for (uuid,) in _query("gpu_uuid", of="compute-apps")}
+    computing -= _used_only_for_display() if computing else set()
     return {
         number
         for number, (uuid, used) in enumerate(_query("uuid,memory.used"))
         if uuid in computing or (_number(used) or 0) > _IDLE_MIB
     }
+
+
+def _used_only_for_display() -> set[str]:
+    """The cards whose processes all draw. A remote desktop also computes, and has the type "C+G"."""
+    from xml.etree import ElementTree
+
+    try:
+        report = ElementTree.fromstring(_nvidia_smi("-q", "-x"))
+    except ElementTree.ParseError:
+        return set()
+    types = {
+        card.findtext("uuid", ""): {kind.text for kind in card.iterfind("processes/process_info/type")}
+        for card in report.iterfind("gpu")
+    }
+    return {uuid for uuid, kinds in types.items() if kinds and kinds <= {"G", "C+G"}}
 
 
 def _visible(cards: list[GpuInfo], env: Mapping[str, str]) -> list[int]:
@@ -78,17 +97,25 @@ def _visible(cards: list[GpuInfo], env: Mapping[str, str]) -> list[int]:
 
 
 def _query(columns: str, of: str = "gpu") -> list[list[str]]:
-    if not any(os.access(f"{folder}/nvidia-smi", os.X_OK) for folder in os.get_exec_path()):
-        return []
-    import subprocess
+    lines = _nvidia_smi(f"--query-{of}={columns}", "--format=csv,noheader,nounits").splitlines()
+    return [row for line in lines if len(row := line.split(", ")) == columns.count(",") + 1]
 
-    command = ["nvidia-smi", f"--query-{of}={columns}", "--format=csv,noheader,nounits"]
+
+def _nvidia_smi(*arguments: str) -> str:
+    """Its output, or nothing if it is missing, fails or hangs."""
+    if not any(os.access(f"{folder}/nvidia-smi", os.X_OK) for folder in os.get_exec_path()):
+        return ""
+    from subprocess import DEVNULL, PIPE, Popen, TimeoutExpired
+
     try:
-        done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True, timeout=60)
-    except (OSError, subprocess.TimeoutExpired):
-        return []
-    rows = [row.split(", ") for row in done.stdout.splitlines()] if done.returncode == 0 else []
-    return [row for row in rows if len(row) == columns.count(",") + 1]
+        process = Popen(["nvidia-smi", *arguments], stdin=DEVNULL, stdout=PIPE, stderr=DEVNULL)
+        output, _ = process.communicate(timeout=60)
+    except OSError:
+        return ""
+    except TimeoutExpired:
+        process.kill()  # It is not waited for, because a broken driver can keep it from ever ending.
+        return ""
+    return "" if process.returncode else output.decode(errors="replace")
 
 
 def _number(text: str) -> int | None:

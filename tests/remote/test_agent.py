@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from inventories.vocabulary import Host, Step
-from remote.agent import jobs, limits, monitor, trees
+from remote.agent import gpus, jobs, limits, monitor, trees
 from remote.agent.network import interface_of
 from remote.agent.protocol import HostJob, PeerGroup, StackSpec
 from remote.agent.wire import dumps, loads
@@ -20,6 +20,7 @@ from remote.sync.mirror import Mirror
 from remote.sync.push import compare, push
 from remote.sync.tree import Tree, scan_folder
 from remote.tasks import LogReader, run_steps
+from tests.support.cards import Cards
 from tests.support.rehearsal import eventually
 
 ROOT = Path(__file__).parents[2]
@@ -149,3 +150,14 @@ def test_transfers_report_bytes_done_and_in_all(host, tmp_path):
     assert sent == fetched == [(0, size), (1 << 20, size), (2 << 20, size), (size, size)]
     run_steps(host.session, "p", [Step("data", "echo ::bytes 3 9")], {}, events.append)
     assert [(event.done_bytes, event.total_bytes) for event in events if event.total_bytes] == [(3, 9)]
+
+
+@pytest.mark.parametrize(
+    ("types", "used_mib", "busy"),
+    [(["G", "C+G"], 500, False), (["C+G", "C"], 500, True), (["C+G"], 9000, True), (["M+C"], 300, True)],
+)
+def test_a_desktop_does_not_make_a_card_busy(tmp_path, monkeypatch, types, used_mib, busy):
+    (tmp_path / "bin").mkdir()
+    monkeypatch.setenv("PATH", str(tmp_path / "bin"))
+    Cards(tmp_path / "home", 2).use(1, types=types, used_mib=used_mib)
+    assert gpus.cards_in_use() == ({1} if busy else set())

@@ -7,9 +7,17 @@ import uuid
 NVIDIA_SMI = """#!{python} -IS
 import json, sys
 cards = json.load(open(sys.argv[0] + ".json"))
+if sys.argv[1:] == ["-q", "-x"]:
+    print('<?xml version="1.0" ?>\\n<!DOCTYPE nvidia_smi_log SYSTEM "nvsmi_device_v12.dtd">')
+    print("<nvidia_smi_log>")
+    for card in cards:
+        listed = "".join(f"<process_info><type>{{kind}}</type></process_info>" for kind in card["processes"])
+        print(f"<gpu><uuid>{{card['uuid']}}</uuid><processes>{{listed}}</processes></gpu>")
+    print("</nvidia_smi_log>")
+    sys.exit()
 kind, _, columns = sys.argv[1].partition("=")
 for card in cards:
-    if kind == "--query-gpu" or card["process"]:
+    if kind == "--query-gpu" or any("C" in each for each in card["processes"]):
         print(", ".join(str(card[column]) for column in columns.split(",")))
 """
 
@@ -28,7 +36,7 @@ class Cards:
                 "memory.used": 3,
                 "utilization.gpu": 0,
                 "mig.mode.current": "[N/A]",
-                "process": False,
+                "processes": [],
             }
             for _ in range(count)
         ]
@@ -41,8 +49,8 @@ class Cards:
         program.chmod(0o755)
         self._save(program)
 
-    def use(self, number, process=True, used_mib=300):
-        self._cards[number] |= {"process": process, "memory.used": used_mib}
+    def use(self, number, process=True, used_mib=300, types=("C",)):
+        self._cards[number] |= {"processes": list(types) if process else [], "memory.used": used_mib}
         self._save(self._program)
 
     def _save(self, program):
