@@ -15,7 +15,7 @@ import sys
 import threading
 from contextlib import ExitStack, contextmanager
 
-from . import paths
+from . import paths, processes
 from .network import interface_of
 from .protocol import MpiHost
 from .records import is_locked, read_record, take_lock, write_atomically, write_record
@@ -166,7 +166,8 @@ def _enter(folder: str, command: str) -> None:
     with socket.socket(socket.AF_UNIX) as supervisor:
         supervisor.connect("environment")
         env = json.load(supervisor.makefile("rb"))
-    os.execve("/bin/sh", ["sh", "-c", command], env)
+    with processes.marking_children(folder):
+        os.execve("/bin/sh", ["sh", "-c", command], env)
 
 
 def _rank(folder: str) -> None:

@@ -3,12 +3,20 @@
 from __future__ import annotations
 
 import os
+import resource
 import signal
+import sys
 import time
+from contextlib import contextmanager, suppress
 
 from .records import list_folder, read_text
 
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Iterator
+
 MARK = "TRAINRIG_TASK"
+_RLIMIT_LOCKS = 10
 _KERNEL_THREAD = 0x00200000  # PF_KTHREAD. Most of a large machine's processes are these.
 
 
@@ -56,10 +64,45 @@ def with_variable(entry: str) -> set[int]:
     return {pid for pid in other_pids() if wanted in environment_of(pid)}
 
 
+@contextmanager
+def marking_children(mark: str) -> Iterator[None]:
+    """Marks the processes that this block starts, and all their descendants, for `process_tree`.
+
+    The mark is a value of RLIMIT_LOCKS, which Linux passes on to every child and does not enforce. Unlike a
+    variable, a group or a parent, it survives `env -i`, `setsid`, a double fork and the supervisor's death.
+    """
+    if sys.platform != "linux":
+        yield
+        return
+    soft, hard = resource.getrlimit(_RLIMIT_LOCKS)
+    with suppress(ValueError):  # An administrator has lowered the hard limit.
+        resource.setrlimit(_RLIMIT_LOCKS, (_limit_for(mark), hard))
+    try:
+        yield
+    finally:
+        resource.setrlimit(_RLIMIT_LOCKS, (soft, hard))
+
+
+def _limit_for(mark: str) -> int:
+    """The mark modulo a large prime."""
+    return int.from_bytes(os.fsencode(mark), "big") % 4_111_111_111_111_111_139 + (1 << 32)
+
+
+def _limit_of(pid: int) -> int | None:
+    if sys.platform == "linux":
+        with suppress(OSError):
+            return resource.prlimit(pid, _RLIMIT_LOCKS)[0]
+    return None
+
+
 def process_tree(mark: str, group: int | None) -> set[int]:
-    """The process group, those that left it but inherited the mark, and all their descendants."""
-    table, entry = _table(), os.fsencode(f"{MARK}={mark}")
-    found = {pid for pid, (_, its) in table.items() if its == group or entry in environment_of(pid)}
+    """The process group, those that left it but carry the mark, and all their descendants."""
+    table, entry, limit = _table(), os.fsencode(f"{MARK}={mark}"), _limit_for(mark)
+    found = {
+        pid
+        for pid, (_, its) in table.items()
+        if its == group or _limit_of(pid) == limit or entry in environment_of(pid)
+    }
     while children := {pid for pid, (parent, _) in table.items() if parent in found} - found:
         found |= children
     return found

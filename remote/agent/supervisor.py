@@ -143,12 +143,8 @@ class Supervisor:
 
     def _run_command(self, command: list[str], env: dict[str, str]) -> int:
         try:
-            if terminal := self._job.terminal:
-                from .terminal import spawn_on_terminal
-
-                process = spawn_on_terminal(command, env, f"{self._run}/work", self._folder, terminal)
-            else:
-                process = spawn(command, env, f"{self._run}/work")
+            with processes.marking_children(self._folder):
+                process = self._spawn(command, env)
         except OSError as error:
             code, message = spawn_failure(command, error)
             self._write(os.fsencode(message))
@@ -159,6 +155,13 @@ class Supervisor:
             self._check(process.pid)
         self._await_stragglers(process)
         return processes.exit_code(process.returncode)
+
+    def _spawn(self, command: list[str], env: dict[str, str]) -> subprocess.Popen[bytes]:
+        if terminal := self._job.terminal:
+            from .terminal import spawn_on_terminal
+
+            return spawn_on_terminal(command, env, f"{self._run}/work", self._folder, terminal)
+        return spawn(command, env, f"{self._run}/work")
 
     def _await_stragglers(self, process: subprocess.Popen[bytes]) -> None:
         """Under a shell wrapper, the program that is saving a checkpoint outlives the one that we started."""

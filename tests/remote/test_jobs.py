@@ -212,3 +212,26 @@ def test_a_killed_supervisor_is_reported_and_its_job_is_ended(rig, servers):
 def test_one_machine_under_two_names_is_refused(rig, servers):
     server = servers.add("a")
     assert "same machine" in rig("train", "--hosts", f"a,{server.destination}", "--", "true", code=1).text
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems pass on no mark but the environment")
+@pytest.mark.parametrize("ending", ["exit", "killed supervisor"])
+def test_a_worker_with_its_own_session_and_environment_ends_with_its_job_alone(rig, servers, ending):
+    servers.add("a"), servers.add("b")
+    launcher = "(env -i setsid sleep 600 >/dev/null 2>&1 & echo pids $! $PPID); echo started; "
+    launcher += "while [ ! -e $0 ]; do sleep 0.05; done"
+    trainings, pids = {}, {}
+    for host in "ab":
+        trainings[host] = rig.start("train", "--hosts", host, "--", "sh", "-c", launcher, rig.folder / host)
+        trainings[host].shows("] started")
+        pids[host] = list(map(int, rig.log(host).split()[1:3]))
+    worker, supervisor = pids["a"]
+    assert is_alive(worker)
+    if ending == "exit":
+        (rig.folder / "a").touch()
+    else:
+        psutil.Process(supervisor).kill()
+    trainings["a"].ends(0 if ending == "exit" else 255)
+    assert not is_alive(worker) and is_alive(pids["b"][0])
+    (rig.folder / "b").touch()
+    trainings["b"].ends()
