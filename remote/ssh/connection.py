@@ -81,6 +81,11 @@ class Connection:
             self._host_key = next(iter([*keys, *known_keys(self.route).trusted]), str(self.route))
         return self._host_key
 
+    @property
+    def is_users_master(self) -> bool:
+        """Whether it runs through the ControlMaster that the user's config names."""
+        return self._control_path is not None and self._control_path == self.route.control_path
+
     def ssh_command(self, scratch: Path, *options: str) -> list[str]:
         """An `ssh` command up to its destination, which shares our login if `ssh` made it."""
         jump = self._jump_connection()

@@ -179,3 +179,16 @@ def test_breakpoint_works_and_waits_while_the_user_is_away(rig, host):
         os.close(ours)
         os.close(theirs)
     assert "got 42 True\n" in rig.log("a") and rig.record["status"] == "succeeded"
+
+
+@needs_openssh
+def test_a_forward_in_the_config_that_is_taken_does_not_block_ours(rig, host, servers):
+    with socket.create_server(("127.0.0.1", 0)) as taken, socket.create_server(("127.0.0.1", 0)) as service:
+        held, there, here = taken.getsockname()[1], service.getsockname()[1], free_port()
+        servers.append("config", f"  LocalForward 127.0.0.1:{held} localhost:{there}\n")
+        forwarding = rig.start("ssh", "-L", f"{here}:{there}", "--", "echo in; sleep 60").shows("in\n")
+        with socket.create_connection(("127.0.0.1", here)) as client, service.accept()[0] as served:
+            served.sendall(b"hello")
+            assert client.recv(5) == b"hello"
+        forwarding.signal(signal.SIGTERM).ends(130)
+        assert f"Cannot listen on port {held}" in rig("ssh", "-L", held, "--", "true", code=1).text

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import os
 import re
 import shlex
 import shutil
+import socket
 import subprocess
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -55,7 +57,7 @@ def ssh(context: Context, words: Sequence[str], terminal: bool, forward: Sequenc
     ports = [_parse_forward(str(text)) for text in forward]
     options = ["-t" if terminal else "-T", "-oLogLevel=ERROR"]
     if ports:
-        options += ["-oExitOnForwardFailure=yes", "-oClearAllForwardings=no"]
+        options += ["-oClearAllForwardings=no"]
         options += [f"-L127.0.0.1:{here}:{there}" for here, there in ports]
     # With no terminal there is no shell to stay for. `cat` then waits on a pipe that ends with us.
     only_forwards = bool(ports) and not words and not terminal
@@ -63,6 +65,9 @@ def ssh(context: Context, words: Sequence[str], terminal: bool, forward: Sequenc
     with ConnectionGroup(context, target) as group, TemporaryDirectory(prefix="trainrig-ssh-") as scratch:
         # Our own login comes first: it verifies the key, follows a new address and explains a failure.
         info = group.gather_facts(session := group.sessions[0])
+        # A ControlMaster of the user's own may hold the same forwards since an earlier command.
+        for here, _ in () if session.connection.is_users_master else ports:
+            _require_free(here)
         if target.cluster:
             note_login(target.cluster, session.host.name, info.now)
         enter = shlex.join([*info.entry, "agent.commands", target.folder, *_as_command(words)])
@@ -133,6 +138,17 @@ def _parse_forward(text: str) -> tuple[int, str]:
             "Write PORT, LOCAL_PORT:PORT or LOCAL_PORT:HOST:PORT. This end is always on loopback.",
         )
     return int(parts["here"]), f"{parts['host'] or 'localhost'}:{parts['there'] or parts['here']}"
+
+
+def _require_free(port: int) -> None:
+    """ssh's ExitOnForwardFailure would also fail on the config's forwards, which another session may hold."""
+    try:
+        socket.create_server(("127.0.0.1", port)).close()
+    except OSError as error:
+        raise TrainrigError(
+            f"Cannot listen on port {port}: {os.strerror(error.errno or 0)}.",
+            "Choose another with -L LOCAL_PORT:PORT.",
+        ) from None
 
 
 def _as_command(words: Sequence[str]) -> list[str]:
