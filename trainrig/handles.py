@@ -22,6 +22,7 @@ from trainrig.results.curves import last_metrics
 from trainrig.results.outcome import RunOutcome
 from trainrig.results.record import RunRecord, Status
 from trainrig.results.runs import RunFolder, run_folder
+from trainrig.results.secrets import Secrets
 
 if TYPE_CHECKING:
     from fabric import Connection
@@ -80,7 +81,8 @@ class Run:
     @property
     def metrics(self) -> dict[str, float]:
         """The last value of each number that the job logged, also when that is NaN."""
-        return last_metrics(self.output, self.files.output.work)
+        secrets = Secrets(self.files, self.files.try_read())
+        return secrets.masked_names(last_metrics(self.output, self.files.output.work))
 
     @property
     def outcome(self) -> RunOutcome:

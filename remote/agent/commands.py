@@ -10,7 +10,7 @@ import sys
 
 from . import paths, processes
 from .environment import spawn_failure, stack_environment, with_trainer
-from .masking import Mask
+from .masking import Mask, reveal
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -30,9 +30,11 @@ def run(
     With `apart`, standard error comes in frames of its own.
     """
     cwd, inherited = _workdir_and_env(project)
+    values = {name: env[name] for name in secrets}
+    env = {name: reveal(value, values) for name, value in env.items()}
     try:
         process = subprocess.Popen(
-            command,
+            [reveal(word, values) for word in command],
             env={**inherited, **env, "PWD": cwd},
             cwd=cwd,
             stdin=subprocess.DEVNULL,
@@ -44,7 +46,7 @@ def run(
         code, message = spawn_failure(command, error)
         channel.send({"stderr": apart}, os.fsencode(message))
         return code
-    masks = {pipe: Mask(env[name] for name in secrets) for pipe in (process.stdout, process.stderr) if pipe}
+    masks = {pipe: Mask(values.values()) for pipe in (process.stdout, process.stderr) if pipe}
     try:
         reading = list(masks)
         while reading:

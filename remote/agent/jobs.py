@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import os
 import time
 
@@ -9,7 +10,7 @@ from . import cards, paths, processes, queue, tasks
 from .facts import installed_stack
 from .files import remove_path
 from .protocol import JobRecord
-from .records import read_record, take_lock, write_record
+from .records import read_record, take_lock, write_atomically, write_record
 from .supervisor import Supervisor
 from .trees import last_pushed, lock_tree, snapshot
 from .turn import Turn, take_now
@@ -75,6 +76,9 @@ def _supervise(job: HostJob, run: str, folder: str, start_lock: cards.Held) -> N
         record = JobRecord(
             job.run, job.attempt, job.project, job.command, job.rank, time.time(), job.submitted_from
         ).to_record()
+        if job.fingerprints:
+            stored = json.dumps([each.to_record() for each in job.fingerprints])
+            write_atomically(f"{run}/fingerprints.json", stored.encode(), 0o600)
         write_record(paths.LATEST_JOB, record)
         write_record(f"{folder}/job.json", record)
         turn.announce()

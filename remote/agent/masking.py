@@ -1,4 +1,4 @@
-"""Keeps secrets out of a stream of bytes, wherever its chunks happen to break."""
+"""Keeps secrets out of streams, which show `***`, and out of commands, which hold a placeholder."""
 
 from __future__ import annotations
 
@@ -8,9 +8,33 @@ import re
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Iterable
+    from collections.abc import Iterable, Mapping
 
+PLACEHOLDER = r"<secret:(\w+)>"
+SHORTEST_SECRET = 4
+"""A shorter value occurs by chance in commands and names, so it is masked in logs only."""
 _SHORTEST_LINE = 8
+
+
+def conceal(text: str, secrets: Mapping[str, str]) -> str:
+    """Replaces each secret's value with a placeholder that names it. Placeholders stay as they are."""
+    names = {value: name for name, value in secrets.items() if len(value) >= SHORTEST_SECRET}
+    pattern = "|".join([PLACEHOLDER, *map(re.escape, sorted(names, key=len, reverse=True))])
+    return re.sub(pattern, lambda found: found[0] if found[1] else f"<secret:{names[found[0]]}>", text)
+
+
+def reveal(text: str, secrets: Mapping[str, str]) -> str:
+    """Undoes `conceal`."""
+    return re.sub(PLACEHOLDER, lambda found: secrets.get(found[1], found[0]), text)
+
+
+def forms_of(secret: str) -> set[bytes]:
+    """The ways in which a program is likely to print the secret."""
+    from urllib.parse import quote
+
+    whole = os.fsencode(secret)
+    forms = {whole, quote(whole, safe="").encode(), *map(os.fsencode, _escaped(secret))}
+    return forms | {line for line in whole.splitlines() if len(line) >= _SHORTEST_LINE}
 
 
 def _escaped(secret: str) -> set[str]:
@@ -26,14 +50,10 @@ def _escaped(secret: str) -> set[str]:
 
 
 class Mask:
-    def __init__(self, secrets: Iterable[str]) -> None:
-        forms = set()
-        for secret in filter(None, secrets):
-            from urllib.parse import quote
+    """Masks a stream of bytes, wherever its chunks happen to break."""
 
-            whole = os.fsencode(secret)
-            forms |= {whole, quote(whole, safe="").encode(), *map(os.fsencode, _escaped(secret))}
-            forms |= {line for line in whole.splitlines() if len(line) >= _SHORTEST_LINE}
+    def __init__(self, secrets: Iterable[str]) -> None:
+        forms = {form for secret in filter(None, secrets) for form in forms_of(secret)}
         self._forms = sorted(forms, key=len, reverse=True)
         self._pattern = re.compile(b"|".join(map(re.escape, self._forms))) if forms else None
         self._held = b""
@@ -49,6 +69,10 @@ class Mask:
                 cut = match.start()
         self._held = text[cut:]
         return self._pattern.sub(b"***", text[:cut])
+
+    def whole(self, data: bytes) -> bytes:
+        """Masks a text that is no part of the stream."""
+        return self._pattern.sub(b"***", data) if self._pattern else data
 
     def _undecided_from(self, text: bytes) -> int:
         for start in range(max(0, len(text) - len(self._forms[0]) + 1), len(text)):

@@ -6,7 +6,7 @@ import os
 import time
 
 from . import facts, gpus, limits, paths, queue
-from .protocol import BucketCheckpoint, HostStatus, JobReport, JobStatus
+from .protocol import BucketCheckpoint, Fingerprint, HostStatus, JobReport, JobStatus
 from .records import read_record, read_text
 
 
@@ -28,10 +28,23 @@ def _report(job: JobStatus, place: int | None) -> JobReport:
     return JobReport(
         job,
         place,
-        progress=_read_progress(f"{run}/output/progress.json"),
+        progress=_masked(job.run, _read_progress(f"{run}/output/progress.json")),
         bucket=BucketCheckpoint.from_record(uploaded) if uploaded else None,
-        snapshot_problem=read_text(f"{folder}/snapshots/problem") if job.running else "",
+        snapshot_problem=_masked(job.run, read_text(f"{folder}/snapshots/problem")) if job.running else "",
     )
+
+
+def fingerprints(run: str) -> list[Fingerprint]:
+    stored = read_record(f"{paths.RUNS}/{run}/fingerprints.json") or []
+    return [Fingerprint.from_record(each) for each in stored]
+
+
+def _masked(run: str, text: str) -> str:
+    if not (text and (known := fingerprints(run))):
+        return text
+    from .fingerprints import mask_text
+
+    return mask_text(text, known)
 
 
 def _read_progress(path: str) -> str:

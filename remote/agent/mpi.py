@@ -16,6 +16,7 @@ import threading
 from contextlib import ExitStack, contextmanager
 
 from . import paths, processes
+from .masking import reveal
 from .network import interface_of
 from .protocol import MpiHost
 from .records import is_locked, read_record, take_lock, write_atomically, write_record
@@ -178,8 +179,9 @@ def _rank(folder: str) -> None:
     if rank["interface"]:
         env["OMPI_MCA_btl_tcp_if_include"] = rank["interface"]
     os.chdir(rank["cwd"])
+    command = [reveal(word, env) for word in rank["command"]]
     try:
-        os.execvpe(rank["command"][0], rank["command"], env)
+        os.execvpe(command[0], command, env)
     except OSError as error:
         from .environment import spawn_failure
 

@@ -235,8 +235,17 @@ class Terminal(Message):
     columns: int
 
 
+class Fingerprint(Message):
+    """An entry of `fingerprints.json`, by which one form of a secret is recognised."""
+
+    length: int
+    salt: str
+    checksum: int
+    digest: str
+
+
 class HostJob(Message):
-    """One host's part of one attempt of a run."""
+    """One host's part of one attempt of a run. `command` and `env` hold placeholders for `secrets`."""
 
     run: str
     attempt: int
@@ -271,6 +280,7 @@ class HostJob(Message):
     """The one that was set up for it. Unset for whichever is installed."""
     data_of: str = ""
     """The run that downloaded `job.data`, if another."""
+    fingerprints: list[Fingerprint] | None = None
 
 
 class JobRecord(Message):

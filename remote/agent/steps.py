@@ -13,7 +13,7 @@ from . import paths, processes, tasks
 from .environment import next_output, spawn, stack_environment
 from .facts import record_stack
 from .files import remove_path
-from .masking import Mask
+from .masking import Mask, reveal
 from .protocol import BucketStep, Outcome, StepEvent
 from .records import read_text, take_lock
 
@@ -141,7 +141,8 @@ class _Runner:
         if isinstance(step, BucketStep):
             from .storage import bucket_command
 
-            env = {**stack_environment(self._project), **step.env}
+            given = {name: reveal(value, self._secrets) for name, value in step.env.items()}
+            env = {**stack_environment(self._project), **given}
             return bucket_command(env, step.task), env
         with open(f"{base}.sh", "w") as script:
             script.write(step.script)

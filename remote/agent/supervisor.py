@@ -9,7 +9,7 @@ import time
 from . import paths, processes, tasks
 from .environment import environment_of, next_output, spawn, spawn_failure, with_keras, with_trainer
 from .files import make_room
-from .masking import Mask
+from .masking import Mask, reveal
 from .project import without_proxy_for_peers
 from .protocol import Outcome
 from .records import read_record, read_text, write_record
@@ -72,7 +72,7 @@ class Supervisor:
             self._note("the job runs on the first host, and drives this host's TPU chips from there")
             code = 0
         else:
-            code = self._run_command(job.command, env)
+            code = self._run_command([reveal(word, job.secrets) for word in job.command], env)
         reason, job_ended = self._stop.reason if self._stop else None, time.time()
         if code or (job.mpi and job.rank == 0):
             self._stop_peers("peer", self._job.grace)
@@ -91,11 +91,12 @@ class Supervisor:
                 os.unlink(place)
             os.symlink(source, place)
         own = {"TRAINRIG_OUTPUT": f"{self._run}/output", processes.MARK: self._folder}
+        given = {name: reveal(value, job.secrets) for name, value in job.env.items()}
         if _TPU_WORKER in env and not job.mpi:
             # One process drives the whole slice. A TF_CONFIG would make it wait for the others.
-            env = {**env, **own, **job.env, "TRAINRIG_WORLD_SIZE": "1", **job.secrets}
+            env = {**env, **own, **given, "TRAINRIG_WORLD_SIZE": "1", **job.secrets}
         else:
-            env = {**self._with_cluster(env), **self._turn.own_port(), **own, **job.env, **job.secrets}
+            env = {**self._with_cluster(env), **self._turn.own_port(), **own, **given, **job.secrets}
         env = with_keras({**env, **self._turn.devices()})
         if devices := {name: env[name] for name in _CUDA_VARIABLES if name in env}:
             write_record(f"{self._folder}/devices.json", devices)
@@ -147,7 +148,7 @@ class Supervisor:
                 process = self._spawn(command, env)
         except OSError as error:
             code, message = spawn_failure(command, error)
-            self._write(os.fsencode(message))
+            self._write(self._mask.whole(os.fsencode(message)))
             return code
         self._group = process.pid
         while process.poll() is None:
@@ -244,7 +245,7 @@ class Supervisor:
         return ranks or (pids if self._job.rank == 0 else set())
 
     def _note(self, text: str) -> None:
-        self._write(os.fsencode(f"trainrig: {text}\n"))
+        self._write(self._mask.whole(os.fsencode(f"trainrig: {text}\n")))
 
     def _write(self, data: bytes) -> None:
         # A detached task's standard error is its log. A full disk must not end the job.

@@ -12,6 +12,7 @@ from provision import ledger
 from provision.cluster import Cluster
 from remote.agent.records import read_record
 from remote.ssh.route import SshOptions
+from trainrig.cluster.secrets import without_secrets
 from trainrig.context import Context
 
 FORMAT = 2
@@ -34,7 +35,9 @@ def save_metadata(context: Context, cluster: Cluster) -> None:
     earlier = read_metadata(cluster)
     ssh = stored_ssh_flags(ssh_options(context, earlier.ssh))
     overrides = {**earlier.overrides, **context.overrides, **({"name": cluster.name} if context.name else {})}
-    metadata = LaunchMetadata(str(context.inventory_path()), ssh, overrides)
+    metadata = LaunchMetadata(
+        str(context.inventory_path()), ssh, without_secrets(overrides, cluster.inventory)
+    )
     text = json.dumps({"format": FORMAT, **asdict(metadata)}, default=str)
     ledger.write_private(ledger.folder(cluster) / "origin.json", text)
 

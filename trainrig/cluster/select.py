@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import os
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -17,6 +18,7 @@ from provision import ledger
 from provision.cluster import Cluster
 from remote.ssh.route import SshOptions
 from trainrig.cluster.metadata import read_metadata, ssh_options
+from trainrig.cluster.secrets import without_secrets
 from trainrig.context import Context
 from trainrig.errors import NoCluster
 from trainrig.results.record import RunRecord
@@ -180,10 +182,10 @@ def launch_inventory(context: Context) -> Inventory:
     path, overrides = context.inventory_path(), dict(context.overrides)
     if context.name:
         overrides["name"] = context.name
-    inventory = load_inventory(path, overrides)
+    inventory = _load(path, overrides)
     cluster = cluster_named(context, cluster_name(inventory, context.project))
     if cluster and (remembered := read_metadata(cluster).overrides):
-        return load_inventory(path, {**remembered, **overrides})
+        return _load(path, {**remembered, **overrides})
     return inventory
 
 
@@ -199,7 +201,7 @@ def current_inventory(context: Context, target: TargetHosts) -> Inventory:
                 path = find_inventory(path.stem, target.project)
         if not path.is_file() and not context.overrides:
             return cluster.inventory
-    now = load_inventory(path, {**metadata.overrides, **context.overrides})
+    now = _load(path, {**metadata.overrides, **context.overrides})
     warn_of_changed_machines(context, cluster, now)
     return cluster.inventory.model_copy(update={"stack": now.stack, "job": now.job})
 
@@ -218,7 +220,12 @@ def warn_of_changed_machines(context: Context, cluster: Cluster, now: Inventory)
 
 def _inventory_without_cluster(context: Context) -> Inventory:
     path = context.default_inventory() or find_inventory("ssh", context.project)
-    return load_inventory(path, context.overrides)
+    return _load(path, context.overrides)
+
+
+def _load(path: Path, overrides: Mapping[str, object]) -> Inventory:
+    inventory = load_inventory(path, overrides)
+    return without_secrets(inventory, inventory)
 
 
 def _destination(name: str) -> Host:

@@ -6,7 +6,7 @@ import json
 
 from images.requirements import frameworks
 from images.stack import Stack
-from remote.agent.protocol import CardRequest, HostJob, InstalledStack
+from remote.agent.protocol import CardRequest, Fingerprint, HostJob, InstalledStack
 from remote.launchers import Node, assign_ranks, notice_source
 from remote.session import Session
 from trainrig.cluster.connect import ConnectionGroup
@@ -31,7 +31,12 @@ def card_requests(group: ConnectionGroup, spec: JobSpec) -> dict[Session, CardRe
 
 
 def host_jobs(
-    group: ConnectionGroup, spec: JobSpec, record: RunRecord, stacks: Stacks, data_of: str
+    group: ConnectionGroup,
+    spec: JobSpec,
+    record: RunRecord,
+    stacks: Stacks,
+    data_of: str,
+    fingerprints: list[Fingerprint],
 ) -> dict[Session, HostJob]:
     """For the attempt after the record's last."""
     target, cluster, job = group.target, group.target.cluster, spec.inventory.job
@@ -76,6 +81,7 @@ def host_jobs(
             ports=group.info[session].free_ports if rank.peers else None,
             stack=_installed(stacks[session]) if session in stacks else None,
             data_of=data_of if job.data else "",
+            fingerprints=fingerprints,
         )
         for session, rank in zip(group.sessions, ranks, strict=True)
     }

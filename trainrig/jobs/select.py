@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 from inventories.errors import TrainrigError
 from inventories.schema import Inventory
+from remote.agent import monitor
 from remote.agent.protocol import JobStatus
 from remote.session import Session
 from trainrig.cluster.connect import ConnectionGroup
@@ -17,6 +18,7 @@ from trainrig.jobs.buckets import recreate_from_bucket
 from trainrig.results import state
 from trainrig.results.record import Attempt, RunRecord, Status
 from trainrig.results.runs import RunFolder, create_run, find_run, run_folder, started_records
+from trainrig.results.secrets import save_fingerprints
 
 
 def selected_runs(context: Context) -> list[tuple[RunFolder, RunRecord]]:
@@ -90,4 +92,5 @@ def adopt_runs(group: ConnectionGroup) -> None:
         state.start(
             record, Attempt(last.attempt, names, machines, last.started, offsets, waiting=last.task.waiting)
         )
-        create_run(target.project, record).make_latest()
+        (run := create_run(target.project, record)).make_latest()
+        save_fingerprints(run, ranked[0][0].call(monitor.fingerprints, run_id))

@@ -6,10 +6,13 @@ import re
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 from inventories.errors import TrainrigError, did_you_mean
 from inventories.schema import Inventory
+from remote.agent.masking import PLACEHOLDER, conceal
 from remote.agent.protocol import Terminal
+from trainrig.cluster.secrets import secrets_in_shell, without_secrets
 from trainrig.cluster.workspace import Workspace, read_workspace
 from trainrig.context import Context
 from trainrig.results.code import load_code, save_code
@@ -48,6 +51,17 @@ class JobOptions:
             raise TrainrigError("--interactive and --queue exclude each other.", "Keep one of them.")
         if self.interactive and not self.wait:
             raise TrainrigError("--interactive and --detach exclude each other.", "Keep one of them.")
+
+    def without_secrets(self, inventory: Inventory) -> JobOptions:
+        """With a placeholder wherever it held the value of one of `job.secrets`."""
+        hide = partial(conceal, secrets=secrets_in_shell(inventory))
+        return replace(
+            self,
+            command=tuple(map(hide, self.command)),
+            label=self.label and hide(self.label),
+            params={name: hide(value) for name, value in self.params.items()},
+            grid=tuple({name: hide(value) for name, value in params.items()} for params in self.grid),
+        )
 
 
 @dataclass(frozen=True)
@@ -104,6 +118,10 @@ def fill(command: Sequence[str], params: Mapping[str, str]) -> tuple[str, ...]:
 def _spec(
     workspace: Workspace, command: tuple[str, ...], options: JobOptions, params: Mapping[str, str]
 ) -> JobSpec:
+    job = workspace.inventory.job
+    for name in re.findall(PLACEHOLDER, " ".join([*command, *job.env.values()])):
+        if name not in job.secrets:
+            raise TrainrigError(f"The job needs the secret {name}.", f"Add {name} to `job.secrets`.")
     label, devices, queue = options.label, options.devices, options.queue
     return JobSpec(workspace, command, label=label, devices=devices, queue=queue, params=params)
 
@@ -114,6 +132,7 @@ def resumed_spec(context: Context, inventory: Inventory, run: RunFolder, options
     code = None if options.new_code else load_code(run, context.project)
     if code and record.inventory:
         then = Inventory.model_validate(record.inventory)
+        then = without_secrets(then, then)
         given = [key for key in context.overrides if key.startswith(("stack.", "job."))]
         if given and (then.job, then.stack.model_copy(update={"setup": inventory.stack.setup})) != (
             inventory.job,
@@ -126,9 +145,11 @@ def resumed_spec(context: Context, inventory: Inventory, run: RunFolder, options
             f"This computer has no copy of the code of run {run.id}, so the project is used as it is."
             + (f" The run began at commit {record.git}." if record.git else "")
         )
-    command = options.command or tuple(record.command)
-    options = replace(options, devices=options.devices or record.devices)
-    return _spec(read_workspace(context, inventory, code), command, options, record.params)
+    # The run's own `job.secrets` may name others than the inventory of today.
+    options = replace(
+        options, command=options.command or tuple(record.command), devices=options.devices or record.devices
+    ).without_secrets(inventory)
+    return _spec(read_workspace(context, inventory, code), options.command, options, record.params)
 
 
 def _refuse_if_discarded(record: RunRecord) -> None:

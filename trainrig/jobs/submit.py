@@ -7,7 +7,7 @@ import time
 
 from inventories.errors import TrainrigError
 from remote.agent import jobs, tasks
-from remote.agent.protocol import HostJob, TaskState
+from remote.agent.protocol import Fingerprint, HostJob, TaskState
 from remote.launchers import lock_order
 from remote.parallel import gather
 from remote.session import Session
@@ -16,6 +16,7 @@ from remote.sync.tree import Tree
 from trainrig import __version__
 from trainrig.cluster.connect import ConnectionGroup
 from trainrig.cluster.metadata import note_run, read_metadata, stored_ssh_flags
+from trainrig.cluster.secrets import without_secrets
 from trainrig.cluster.setup import Stacks
 from trainrig.errors import Busy
 from trainrig.events import JobQueued, JobStarted
@@ -28,6 +29,7 @@ from trainrig.jobs.spec import JobSpec
 from trainrig.results import state
 from trainrig.results.record import Attempt
 from trainrig.results.runs import RunFolder
+from trainrig.results.secrets import read_fingerprints, save_fingerprints
 
 _WAIT_HERE = "Pass --queue to wait your turn"
 
@@ -54,7 +56,7 @@ def start_attempt(
     data_of: str = "",
 ) -> Attempt:
     """On hosts that are prepared. The caller holds the run's `start` lock."""
-    parts = host_jobs(group, spec, run.read(), stacks, data_of)
+    parts = host_jobs(group, spec, run.read(), stacks, data_of, _fingerprints(spec, run))
     attempt = _record_attempt(group, spec, run, parts, stacks, began)
     hosts = tuple(attempt.hosts)
     group.context.emit(
@@ -87,6 +89,16 @@ def refuse_if_busy(group: ConnectionGroup, may_queue: bool = False) -> None:
         wait = _WAIT_HERE if may_queue else "Wait for it"
         share = ", --devices to take other cards" if may_queue and job.task.cards else ""
         raise Busy(f"{message}.", f"{wait}{share}, or {remedy}.")
+
+
+def _fingerprints(spec: JobSpec, run: RunFolder) -> list[Fingerprint]:
+    """Adds those of this attempt's secrets to the run's, and returns them all."""
+    known = read_fingerprints(run)
+    if spec.workspace.secrets:
+        from remote.agent.fingerprints import fingerprints_of
+
+        save_fingerprints(run, known := fingerprints_of(spec.workspace.secrets.values(), known))
+    return known
 
 
 def _reserve(group: ConnectionGroup, spec: JobSpec) -> str:
@@ -141,7 +153,8 @@ def _record_attempt(
             note_run(cluster, run.id)
             metadata = read_metadata(cluster)
             record.inventory_file = metadata.inventory or None
-            record.overrides = {**metadata.overrides, **group.context.overrides}
+            overrides = {**metadata.overrides, **group.context.overrides}
+            record.overrides = without_secrets(without_secrets(overrides, cluster.inventory), spec.inventory)
             rented = record.managed and record.managed.owns(cluster)
             if rented and not spec.is_trial:
                 attempt.share = None

@@ -18,8 +18,9 @@ from trainrig.formats import clock_time, number
 from trainrig.results import curves
 from trainrig.results.listing import RunSummary, cost_text, higher_is_better, leading_metrics
 from trainrig.results.metrics import find_sources
-from trainrig.results.report import Secrets, render_page
+from trainrig.results.report import render_page
 from trainrig.results.runs import RunFolder
+from trainrig.results.secrets import Secrets
 
 _MAX_DRAWN, _MAX_COLUMNS = 200, 12
 _POINTS_IN_A_CHART = 10_000
@@ -33,30 +34,24 @@ class Cell(NamedTuple):
 
 def write_comparison(summaries: Sequence[RunSummary], path: Path) -> None:
     runs = [RunFolder(summary.folder) for summary in summaries]
-    records = [record for run in runs if (record := run.try_read())]
-    masked = Secrets(*records).masked
+    secrets = {run: Secrets(run, run.try_read()) for run in runs}
+    summaries = [_masked(summary, secrets[run]) for summary, run in zip(summaries, runs, strict=True)]
     metrics = leading_metrics(summaries)[:_MAX_COLUMNS]
     params = list(dict.fromkeys(name for summary in summaries for name in summary.params))
     script = Path(__file__).with_name("compare.js").read_text()
     page = render_page(
         "compare.html.j2",
         columns=[
-            *({"title": title} for title in ("Run", "Label", "Status", *map(masked, params))),
-            *({"title": masked(name), "descends": higher_is_better(name)} for name in metrics),
+            *({"title": title} for title in ("Run", "Label", "Status", *params)),
+            *({"title": name, "descends": higher_is_better(name)} for name in metrics),
             *({"title": title} for title in ("Time", "Cost", "Commit", "Started")),
         ],
         rows=[
-            {
-                "command": masked(shlex.join(summary.command)),
-                "cells": [
-                    Cell(masked(text), masked(key) if isinstance(key, str) else key)
-                    for text, key in _cells(summary, params, metrics)
-                ],
-            }
+            {"command": shlex.join(summary.command), "cells": _cells(summary, params, metrics)}
             for summary in summaries
         ],
-        ranked_by=masked(summaries[0].ranked_by or ""),
-        charts=[replace(chart, title=masked(chart.title)) for chart in _charts(runs[:_MAX_DRAWN], metrics)],
+        ranked_by=summaries[0].ranked_by or "",
+        charts=_charts(runs[:_MAX_DRAWN], metrics, secrets),
         drawn=min(len(runs), _MAX_DRAWN),
         width=curves.WIDTH,
         height=curves.HEIGHT,
@@ -67,6 +62,17 @@ def write_comparison(summaries: Sequence[RunSummary], path: Path) -> None:
         write_atomically(path, page)
     except OSError as error:
         raise TrainrigError(f"Cannot write {path}: {error.strerror}.") from None
+
+
+def _masked(summary: RunSummary, secrets: Secrets) -> RunSummary:
+    return replace(
+        summary,
+        label=summary.label and secrets.masked(summary.label),
+        command=secrets.masked_json(summary.command),
+        params=secrets.masked_json(summary.params),
+        metrics=secrets.masked_names(summary.metrics),
+        ranked_by=summary.ranked_by and secrets.masked(summary.ranked_by),
+    )
 
 
 def _cells(summary: RunSummary, params: list[str], metrics: list[str]) -> list[Cell]:
@@ -87,13 +93,15 @@ def _key(value: float) -> float | str | None:
     return None if math.isnan(value) else str(value).replace("inf", "Infinity")
 
 
-def _charts(runs: list[RunFolder], metrics: list[str]) -> list[curves.Chart]:
+def _charts(
+    runs: list[RunFolder], metrics: list[str], secrets: dict[RunFolder, Secrets]
+) -> list[curves.Chart]:
     """One for each metric. A line is named by its run's row in the table."""
     lines: dict[str, dict[str, curves.Series]] = {name: {} for name in metrics}
     max_points = min(curves.MAX_POINTS, _POINTS_IN_A_CHART // len(runs))
     for row, run in enumerate(runs):
         for source in find_sources(run.folder / "output", run.work(run.try_read())):
-            for name, series in curves.read_series(source, max_points).items():
+            for name, series in secrets[run].masked_names(curves.read_series(source, max_points)).items():
                 lines.get(name, {}).setdefault(str(row), series)
     changing = [name for name in metrics if not all(each.is_constant for each in lines[name].values())]
     return [curves.chart(name, lines[name]) for name in changing[: curves.MAX_CHARTS]]

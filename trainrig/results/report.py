@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import shlex
 from contextlib import suppress
 from dataclasses import replace
@@ -13,34 +12,33 @@ from typing import TYPE_CHECKING, Any
 from images.rendering import compiled_templates
 from inventories.durations import format_duration
 from inventories.files import write_atomically
-from remote.agent.masking import Mask
 from remote.agent.records import read_record
 from trainrig.formats import clock_time
 from trainrig.results import curves
 from trainrig.results.costs import describe_cost
 from trainrig.results.record import RunRecord
 from trainrig.results.runs import RunFolder
+from trainrig.results.secrets import Secrets
 
 if TYPE_CHECKING:
     from trainrig.results.profile import ProfileSummary
 
 _TITLES = {"setup": "set-up", "train": "training"}
-_DEEPEST = 10
 
 
 def write_report(run: RunFolder) -> None:
     record, profile = run.read(), profile_of(run)
-    secrets = Secrets(record)
+    secrets = Secrets(run, record)
     page = render_page(
         "report.html.j2",
         record=record,
         command=shlex.join(map(secrets.masked, record.command)),
         started=clock_time(record.started_at),
         cost=describe_cost(record.cost),
-        result=secrets.masked_result(result_of(run)),
+        result=_shown_result(result_of(run), secrets),
         unknown_secrets=secrets.unknown,
         charts=[
-            secrets.masked_chart(chart) for chart in curves.charts(run.folder / "output", run.work(record))
+            _masked_chart(chart, secrets) for chart in curves.charts(run.folder / "output", run.work(record))
         ],
         timeline=_timeline(record),
         profile=None if isinstance(profile, str) else profile,
@@ -63,49 +61,25 @@ def render_page(template: str, **values: object) -> bytes:
     return environment.get_template(template).render(values).encode(errors="backslashreplace")
 
 
-class Secrets:
-    """Their values are stored nowhere, so only a shell that has them can mask them."""
+def _shown_result(result: dict[str, Any], secrets: Secrets) -> dict[str, str]:
+    """Only the numbers, if a secret cannot be masked."""
+    shown = {name: value for name, value in result.items() if name != "format" and value is not None}
+    if secrets.unknown:
+        shown = {name: value for name, value in shown.items() if isinstance(value, int | float)}
+    return {name: secrets.masked(str(value)) for name, value in shown.items()}
 
-    def __init__(self, *records: RunRecord) -> None:
-        names = dict.fromkeys(
-            n for r in records for n in (r.inventory or {}).get("job", {}).get("secrets", ())
-        )
-        self.unknown = [name for name in names if not os.environ.get(name)]
-        self._mask = Mask(os.environ.get(name, "") for name in names)
 
-    def masked(self, text: str) -> str:
-        return (self._mask.feed(text.encode(errors="backslashreplace")) + self._mask.feed(b"")).decode(
-            errors="replace"
-        )
-
-    def masked_result(self, result: dict[str, Any]) -> dict[str, str]:
-        """Only numbers, if a secret is unknown. Masking comes first: quoting or cutting would defeat it."""
-        shown = {name: value for name, value in result.items() if name != "format" and value is not None}
-        if self.unknown:
-            shown = {name: value for name, value in shown.items() if isinstance(value, int | float)}
-        return {
-            self.masked(name): self.masked(str(self._masked_json(value))) for name, value in shown.items()
-        }
-
-    def masked_chart(self, chart: curves.Chart) -> curves.Chart:
-        lines = [replace(line, name=self.masked(line.name)) for line in chart.lines]
-        return replace(chart, title=self.masked(chart.title), lines=lines)
-
-    def _masked_json(self, value: Any, depth: int = 0) -> Any:
-        if depth > _DEEPEST:
-            return "..."
-        if isinstance(value, dict):
-            return {self.masked(name): self._masked_json(item, depth + 1) for name, item in value.items()}
-        if isinstance(value, list):
-            return [self._masked_json(item, depth + 1) for item in value]
-        return self.masked(value) if isinstance(value, str) else value
+def _masked_chart(chart: curves.Chart, secrets: Secrets) -> curves.Chart:
+    lines = [replace(line, name=secrets.masked(line.name)) for line in chart.lines]
+    return replace(chart, title=secrets.masked(chart.title), lines=lines)
 
 
 def result_of(run: RunFolder) -> dict[str, Any]:
+    """The job's `result.json`, with the run's secrets masked."""
     path = run.folder / "output" / "result.json"
     with suppress(RecursionError):
         result = read_record(str(path)) if path.is_file() and path.stat().st_size < 1 << 20 else None
-        return result if isinstance(result, dict) else {}
+        return dict(Secrets(run, run.try_read()).masked_json(result)) if isinstance(result, dict) else {}
     return {}
 
 

@@ -33,7 +33,7 @@ from trainrig.results.runs import RunFolder
 def train_grid(context: Context, options: JobOptions) -> list[RunFolder]:
     target = find_hosts(context, or_last_used=bool(options.resume))
     inventory, context = current_inventory(context, target), replace(context, rehearse=target.rehearsal)
-    earlier = find_grid(context.project, options.resume)
+    earlier, options = find_grid(context.project, options.resume), options.without_secrets(inventory)
     if options.resume and not earlier:
         raise TrainrigError(f"There is no grid '{options.resume}'.", "`trainrig runs` lists what there is.")
     resumed = trials_to_resume(context, earlier) if options.resume else []

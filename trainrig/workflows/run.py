@@ -31,7 +31,7 @@ def run(
     inventory = launch_inventory(context)
     if reclaim_after is not None:
         context = _with_rehearsed_reclaim(context, inventory, reclaim_after)
-    approved = approve_run(context, inventory, options, launch.preflight)
+    approved = approve_run(context, inventory, options.without_secrets(inventory), launch.preflight)
     with claim_run(context, approved) as claimed:  # on exit: release the claim
         job = GridRun(claimed) if claimed.claim.grid else SingleRun(claimed)
         if claimed.plan is None and not claimed.keep_claim:

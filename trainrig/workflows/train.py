@@ -25,7 +25,7 @@ def train(context: Context, options: JobOptions) -> tuple[RunFolder, RunOutcome]
 def train_on(
     context: Context, target: TargetHosts, inventory: Inventory, options: JobOptions
 ) -> tuple[RunFolder, RunOutcome]:
-    context = replace(context, rehearse=target.rehearsal)
+    context, options = replace(context, rehearse=target.rehearsal), options.without_secrets(inventory)
     if options.resume:
         from trainrig.jobs.resume import choose_job, hosts_for
 
