@@ -40,7 +40,9 @@ class _Importer(SourceFileLoader):
 
 if __name__ == "__main__":
     gc.set_threshold(50_000)  # Collections during the imports would find nothing, and delay every command.
-    with open(f"{_here}/modules", "rb") as modules:
-        _files.update((f"{_here}/{name}", content) for name, content in marshal.loads(modules.read()))
+    if (packed := globals().get("modules")) is None:  # The bootstrap passes what it has just received.
+        with open(f"{_here}/modules", "rb") as stored:
+            packed = stored.read()
+    _files.update((f"{_here}/{name}", content) for name, content in marshal.loads(packed))
     sys.meta_path.insert(0, _Importer)
     import_module(f"{_PACKAGE}.{sys.argv.pop(1)}").main()

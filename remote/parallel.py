@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import TypeVar
@@ -14,8 +15,8 @@ T = TypeVar("T")
 R = TypeVar("R")
 
 
-def gather(work: Callable[[T], R], items: Sequence[T]) -> list[R | Exception]:
-    """Each item's result or exception, in order. Ctrl-C does not wait for the threads."""
+def gather(work: Callable[[T], R], items: Sequence[T], seconds: float | None = None) -> list[R | Exception]:
+    """Each item's result or exception, in order. Neither Ctrl-C nor a time-out waits for the threads."""
     results: dict[int, R | Exception] = {}
 
     def run(index: int) -> None:
@@ -27,9 +28,10 @@ def gather(work: Callable[[T], R], items: Sequence[T]) -> list[R | Exception]:
     threads = [threading.Thread(target=run, args=[index], daemon=True) for index in range(len(items))]
     for thread in threads:
         thread.start()
+    began = time.monotonic()
     for thread in threads:
-        thread.join()
-    return [results[index] for index in range(len(items))]
+        thread.join(seconds and max(0, began + seconds - time.monotonic()))
+    return [results.get(index, TimeoutError("no answer in time")) for index in range(len(items))]
 
 
 def on_each(work: Callable[[T], R], items: Sequence[T]) -> list[R]:

@@ -5,12 +5,11 @@ They are linked into the run's `extra` folder, which is fetched when the job has
 
 from __future__ import annotations
 
-import os
 from stat import S_ISLNK
 
-from . import paths
+from . import overflow, paths
 from .changes import Scope
-from .files import file_stat, link_or_copy, make_room
+from .files import file_stat
 from .records import read_record, write_record
 
 TYPE_CHECKING = False
@@ -24,9 +23,12 @@ def gather(scope: Scope, before: dict[str, str], note: Callable[[str], None]) ->
     for path, status in scope.walk():
         if before.get(path) != file_stat(status) and not S_ISLNK(status.st_mode):
             keep_extra(scope.run, path, path, note)
-    if scope.unreadable or os.path.exists(f"{scope.run}/{_UNREADABLE}"):
-        os.makedirs(f"{scope.run}/extra", exist_ok=True)
+    if scope.unreadable or overflow.exists(f"{scope.run}/{_UNREADABLE}"):
         write_record(f"{scope.run}/{_UNREADABLE}", {"folders": sorted(scope.unreadable)})
+
+
+def has_any(run: str) -> bool:
+    return overflow.exists(f"{run}/extra") or overflow.exists(f"{run}/{_UNREADABLE}")
 
 
 def retry_unreadable(run: str) -> list[str]:
@@ -38,7 +40,6 @@ def retry_unreadable(run: str) -> list[str]:
 
 def keep_extra(run: str, path: str, name: str, note: Callable[[str], None]) -> None:
     try:
-        os.makedirs(f"{run}/extra", exist_ok=True)
-        link_or_copy(f"{run}/{path}", make_room(f"{run}/extra", name))
+        overflow.keep(f"{run}/{path}", f"{run}/extra", name)
     except OSError as error:
         note(f"NOT FETCHED: {path}: {error.strerror}")

@@ -6,7 +6,7 @@ import os
 import sys
 import time
 
-from . import gpus, paths, tasks
+from . import gpus, overflow, paths, tasks
 from .protocol import HostDescription, InstalledStack, JobStatus, StackSpec
 from .records import is_locked, list_folder, read_record, read_text, write_record
 from .trees import version_of
@@ -68,7 +68,7 @@ def jobs() -> list[JobStatus]:
         names = [name for name in list_folder(f"{paths.RUNS}/{run}") if name.startswith("attempt-")]
         attempt = max((int(name.partition("-")[2]) for name in names), default=0)
         folder = paths.attempt_folder(run, attempt)
-        if tasks.exists(folder) and not os.path.exists(f"{folder}/saved.json"):
+        if tasks.exists(folder) and not overflow.exists(f"{folder}/saved.json"):
             found.append(job_status(read_record(f"{folder}/job.json")))
     return found
 
@@ -76,7 +76,7 @@ def jobs() -> list[JobStatus]:
 def job_status(record: Json) -> JobStatus:
     """From the content of a `job.json`."""
     folder = paths.attempt_folder(record["run"], record["attempt"])
-    in_bucket = os.path.exists(f"{folder}/in-bucket.json")
+    in_bucket = overflow.exists(f"{folder}/in-bucket.json")
     return JobStatus.from_record({**record, "task": tasks.state_of(folder), "in_bucket": in_bucket})
 
 

@@ -8,11 +8,11 @@ import time
 
 from . import cards, paths, processes, queue, tasks
 from .facts import installed_stack
-from .files import remove_path
 from .protocol import JobRecord
 from .records import read_record, take_lock, write_atomically, write_record
+from .run_code import RunCode
 from .supervisor import Supervisor
-from .trees import last_pushed, lock_tree, snapshot
+from .trees import last_pushed, lock_tree
 from .turn import Turn, take_now
 
 TYPE_CHECKING = False
@@ -45,32 +45,34 @@ def start(job: HostJob, code_version: str) -> bool:
     """Starts or queues the job. False, with neither done, when the last push was of other code."""
     run, folder = f"{paths.RUNS}/{job.run}", paths.attempt_folder(job.run, job.attempt)
     # The same request may still be at work, sent over a connection that has since been lost.
-    locks = cards.Held()
+    locks, code = cards.Held(), RunCode(job.project, run)
     locks.add(take_lock(f"{run}/start.lock", wait=True))
     try:
         if not tasks.exists(folder):
-            if not _take_snapshot(job, run, code_version):
+            if not _take_code(job, run, code, code_version):
                 return False
             queue.lock()
-            _supervise(job, run, folder, locks)
+            _supervise(job, run, folder, locks, code)
     finally:
         locks.release()
+        code.release()
     queue.unlock()
     return True
 
 
-def _supervise(job: HostJob, run: str, folder: str, start_lock: cards.Held) -> None:
+def _supervise(job: HostJob, run: str, folder: str, start_lock: cards.Held, code: RunCode) -> None:
     stack = job.stack or installed_stack(job.project)
     try:
         turn = Turn(job, folder, needs_check=bool(stack and stack.check))
     except cards.Busy:
         queue.unlock()
+        code.remove_unchanged()
         raise
 
     def work() -> Outcome:
         queue.unlock()
         start_lock.release()
-        return Supervisor(job, run, folder, stack, turn).run()
+        return Supervisor(job, run, folder, stack, turn, code).run()
 
     try:
         record = JobRecord(
@@ -88,16 +90,16 @@ def _supervise(job: HostJob, run: str, folder: str, start_lock: cards.Held) -> N
         queue.unlock()
 
 
-def _take_snapshot(job: HostJob, run: str, code_version: str) -> bool:
+def _take_code(job: HostJob, run: str, code: RunCode, code_version: str) -> bool:
     lock = lock_tree(f"{job.project}/copy", may_be_ended=False)
     try:
         if last_pushed(f"{job.project}/copy") != code_version:
             return False
         os.makedirs(f"{run}/output", exist_ok=True)
-        for source, name in ((f"{job.project}/copy", "work"), ("lib", "lib")):
-            remove_path(f"{run}/{name}")
-            os.makedirs(paths.locate(source), exist_ok=True)
-            snapshot(paths.locate(source), f"{run}/{name}")
+        if job.queue:
+            code.freeze()
+        else:
+            code.copy()
     finally:
         os.close(lock)
     if job.data_of and (data := read_record(f"{paths.RUNS}/{job.data_of}/data.json")):

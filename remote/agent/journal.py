@@ -20,6 +20,9 @@ from __future__ import annotations
 import json
 import os
 
+from . import overflow
+from .records import write_anywhere
+
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from .wire import Json
@@ -34,7 +37,7 @@ def read_from(path: str, offset: int) -> tuple[Changes, Json, int]:
     """All changes after `offset` as one, the newest head, and the offset after them."""
     files: Changes = {}
     head: Json = {}
-    if not os.path.exists(path):
+    if not os.path.exists(path := overflow.located(path)):
         return files, head, offset
     with open(path, "rb") as journal:
         journal.seek(offset)
@@ -120,9 +123,15 @@ class Journal(Index):
 
     def append(self, files: Changes, head: Json) -> None:
         line = json.dumps({"format": FORMAT, "files": files, "head": head}).encode() + b"\n"
-        with open(self._path, "ab") as journal:
-            journal.truncate(self._offset)  # A crash or a full disk may have left half a line.
-            journal.write(line)
+        try:
+            with open(place := overflow.located(self._path), "ab") as journal:
+                journal.truncate(self._offset)  # A crash or a full disk may have left half a line.
+                journal.write(line)
+        except OSError as error:
+            if not overflow.is_full(error):
+                raise
+            with open(place if self._offset else os.devnull, "rb") as earlier:
+                write_anywhere(self._path, earlier.read(self._offset) + line)
         self._offset += len(line)
         self.apply(files, head)
 

@@ -9,7 +9,7 @@ import os
 import sys
 import time
 
-from . import paths, processes, tasks
+from . import overflow, paths, processes, tasks
 from .facts import jobs
 from .records import is_locked, read_record, read_text, take_lock, write_record
 from .wire import AgentError
@@ -21,7 +21,13 @@ def read_deadline() -> int | None:
 
 
 def set_deadline(deadline: int) -> int | None:
-    write_record(paths.DEADLINE, deadline)
+    try:
+        write_record(paths.DEADLINE, deadline)
+    except OSError as error:
+        if not overflow.is_full(error):
+            raise
+        with open(paths.DEADLINE, "r+") as file:  # Overwriting takes no new block.
+            file.truncate(file.write(str(deadline)))
     return read_deadline()
 
 

@@ -56,7 +56,7 @@ def generalise(script: str, action: str) -> None:
 
 def wipe() -> None:
     """Remove code, data and results before the disk is saved as an image. The installed stack stays."""
-    for name in ("projects", "runs", "manifests", "tasks", "lib", "data", "job.json"):
+    for name in ("projects", "frozen", "runs", "manifests", "tasks", "lib", "data", "job.json"):
         remove_path(f"{paths.HOST}/{name}")
     for name in (".bash_history", ".python_history", ".trainrig/setup"):
         remove_path(os.path.expanduser(f"~/{name}"))

@@ -13,7 +13,7 @@ import shlex
 import socket
 import sys
 import threading
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 
 from . import paths, processes
 from .masking import reveal
@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 
     from .protocol import HostJob, MpiPlan
 
-_ENTRY = [sys.executable, "-I", "-S", paths.ENTRY, "agent.mpi"]
+_ENTRY = [sys.executable, "-I", "-S", "-Xutf8", paths.ENTRY, "agent.mpi"]
 _AUTHORIZED_KEYS = os.path.expanduser("~/.ssh/authorized_keys")
 _LABEL = f"trainrig-{os.path.basename(paths.HOST)}"
 # fmt: off
@@ -96,7 +96,8 @@ def _authorized(plan: MpiPlan, job: HostJob) -> Iterator[None]:
     try:
         yield
     finally:
-        _replace_authorized_key(entry, keep=False)
+        with suppress(OSError):  # On a full disk it stays until the next job. Its private half is deleted.
+            _replace_authorized_key(entry, keep=False)
 
 
 def _replace_authorized_key(entry: str, keep: bool) -> None:

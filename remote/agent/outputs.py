@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import os
 import time
+from stat import S_ISLNK
 
-from . import paths, trees
+from . import overflow, paths, trees
 from .changes import Scope
-from .files import file_digest, file_stat, inner_link, link_or_copy, make_room, remove_path, size_of, walk
+from .files import file_digest, file_stat, inner_link, remove_path, size_of
 from .protocol import OutputListing
 from .records import write_record
 from .transfer import Outgoing, pack
@@ -19,40 +20,44 @@ if TYPE_CHECKING:
 
 def send(channel: Channel, tree: str, held: dict[str, str]) -> OutputListing:
     """Stream what differs from the laptop's copy, and give a digest of every file."""
-    root, stats = paths.locate(tree), file_stats(tree)
-    links = {path: inner_link(root, path) for path in stats if os.path.islink(f"{root}/{path}")}
+    files = overflow.files_in(root := paths.locate(tree))
+    links = {
+        path: inner_link(root, path) if file == f"{root}/{path}" else None
+        for path, (file, status) in files.items()
+        if S_ISLNK(status.st_mode)
+    }
     foreign = [path for path, target in links.items() if target is None]
     changed = [
-        Outgoing(path, f"{root}/{path}", stat, links.get(path))
-        for path, stat in stats.items()
-        if held.get(path) != stat and path not in foreign
+        Outgoing(path, file, file_stat(status), links.get(path))
+        for path, (file, status) in files.items()
+        if held.get(path) != file_stat(status) and path not in foreign
     ]
     channel.send({"records": [], "total": sum(size_of(file.stat) for file in changed if not file.link)})
     for header, block in pack([file] for file in changed):
         channel.send(header, block)
     return OutputListing(
-        {path: file_digest(f"{root}/{path}") for path in stats if path not in links}, foreign
+        {path: file_digest(file) for path, (file, _) in files.items() if path not in links}, foreign
     )
 
 
 def file_stats(tree: str) -> dict[str, str]:
-    return {path: file_stat(status) for path, status in walk(paths.locate(tree))}
+    return {path: file_stat(status) for path, (_, status) in overflow.files_in(paths.locate(tree)).items()}
 
 
 def total_size(tree: str) -> int:
-    return sum(status.st_size for _, status in walk(paths.locate(tree)))
+    return sum(status.st_size for _, status in overflow.files_in(paths.locate(tree)).values())
 
 
 def gather_made_in_logins(project: str, since: float) -> dict[str, int]:
     """Link what was made or changed in the project's copy into its `made` folder. Returns the sizes."""
     root, pushed, sizes = paths.locate(project), trees.file_stats(f"{project}/copy"), {}
     remove_path(f"{root}/made")
+    overflow.discard(f"{root}/made")
     scope = Scope(root, ("copy", "kept"))  # A push moves what is in its way to `kept`.
     for path, status in scope.walk():
         name = path[len("copy/") :] if path.startswith("copy/") else path
         if status.st_ctime >= since and not pushed.get(name) and not path.endswith(".pyc"):
-            os.makedirs(f"{root}/made", exist_ok=True)
-            link_or_copy(f"{root}/{path}", make_room(f"{root}/made", name))
+            overflow.keep(f"{root}/{path}", f"{root}/made", name)
             sizes[name] = status.st_size
     return sizes
 

@@ -5,12 +5,12 @@ from __future__ import annotations
 import os
 from stat import S_ISREG
 
-from . import paths, tasks
+from . import overflow, paths, tasks
 from .changes import Scope
 from .files import file_digest, file_stat, remove_path, walk
 from .journal import read_from
 from .records import list_folder, read_record
-from .store import store_folder
+from .store import object_file, store_folder
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -22,7 +22,7 @@ def ended_runs(project: str) -> dict[str, Json]:
     found = {}
     for run in list_folder(paths.RUNS):
         if (job := _ended_job(run)) and job["project"] == project:
-            fetched = os.path.exists(f"{paths.attempt_folder(run, job['attempt'])}/saved.json")
+            fetched = overflow.exists(f"{paths.attempt_folder(run, job['attempt'])}/saved.json")
             size = size_freed([f"{paths.RUNS}/{run}"])
             found[run] = {
                 "attempt": job["attempt"],
@@ -45,9 +45,9 @@ def results(run: str, left_out: list[str], code: dict[str, str]) -> list[tuple[s
     versions = {}
     for path, entry in read_from(f"{store}/journal", 0)[0].items():
         if entry and "object" in entry and not entry.get("log"):
-            versions[path, entry["token"]] = f"{store}/objects/{entry['object']}"
-    for path, status in walk(f"{root}/extra"):
-        versions[path.removeprefix("unfinished/"), file_stat(status)] = f"{root}/extra/{path}"
+            versions[path, entry["token"]] = object_file(store, entry["object"])
+    for path, (file, status) in overflow.files_in(f"{root}/extra").items():
+        versions[path.partition("/")[2] if path.startswith("unfinished/") else path, file_stat(status)] = file
     for path, status in scope.walk():
         unchanged = file_stat(status) in (code.get(path), given.get("project", {}).get(path))
         if S_ISREG(status.st_mode) and not unchanged:
@@ -72,8 +72,9 @@ def remove(run: str, attempt: int) -> bool:
         if (read_record(paths.LATEST_JOB) or {}).get("run") == run:
             remove_path(paths.LATEST_JOB)
         # In one step, since a `pull` would take half a folder for the job's own deletions.
-        os.makedirs(trash, exist_ok=True)
-        os.rename(root, f"{trash}/{os.urandom(8).hex()}")
+        remove_folder(trash)
+        os.rename(root, trash)  # Making a folder would need free space.
+        overflow.discard(root)
     remove_folder(trash)
     return True
 

@@ -6,6 +6,8 @@ import fcntl
 import json
 import os
 
+from . import overflow, paths
+
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
@@ -13,22 +15,39 @@ if TYPE_CHECKING:
 
 def read_record(path: str) -> Any:
     try:
-        with open(path, "rb") as file:
+        with open(overflow.located(path), "rb") as file:
             return json.load(file)
     except (FileNotFoundError, ValueError):
         return None
 
 
 def write_record(path: str, value: Any) -> None:
-    write_atomically(path, json.dumps(value).encode())
+    write_anywhere(path, json.dumps(value).encode())
+
+
+def write_anywhere(path: str, data: bytes) -> None:
+    """Writes atomically. A file in a run's folder overflows if the disk is full."""
+    try:
+        write_atomically(path, data)
+    except OSError as error:
+        if not (overflow.is_full(error) and path.startswith(f"{paths.RUNS}/")):
+            raise
+        overflow.create(path, lambda twin: write_atomically(twin, data))
+    else:
+        overflow.discard(path)
 
 
 def write_atomically(path: str, data: bytes, mode: int = 0o666) -> None:
     os.makedirs(os.path.dirname(path), exist_ok=True)
     partial = f"{path}.{os.urandom(4).hex()}.partial"
-    with open(os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
-        file.write(data)
-    os.replace(partial, path)
+    descriptor = os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode)
+    try:
+        with open(descriptor, "wb") as file:
+            file.write(data)
+        os.replace(partial, path)
+    except OSError:
+        os.unlink(partial)
+        raise
 
 
 def take_lock(path: str, wait: bool = False, shared: bool = False) -> int | None:

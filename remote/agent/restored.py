@@ -6,13 +6,14 @@ that the run's folder had on earlier machines.
 
 from __future__ import annotations
 
+import json
 import os
 
 from . import paths
 from .files import link_or_copy, make_room, remove_path, remove_with_empty_folders, size_of, walk
 from .journal import Journal
-from .records import read_record, write_record
-from .store import store_folder
+from .records import read_record, write_atomically
+from .store import object_file, store_folder
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -45,12 +46,15 @@ def from_attempt(run: str, attempt: int) -> bool:
     if not journal.head.get("ended"):
         return False
     remove_path(root)
-    write_record(f"{root}/{NOTES}", notes_for(files := journal.restorable(), journal.head))
+    files = journal.restorable()
+    write_atomically(f"{root}/{NOTES}", json.dumps(notes_for(files, journal.head)).encode())
     for path, entry in files.items():
         if "link" in entry:
             os.symlink(entry["link"], make_room(root, path))
         elif "object" in entry:
-            link_or_copy(f"{store}/objects/{entry['object']}", place := make_room(root, path))
+            link_or_copy(
+                os.path.realpath(object_file(store, entry["object"])), place := make_room(root, path)
+            )
             if os.path.getsize(place) > (size := size_of(entry["token"])):
                 os.truncate(place, size)
             set_attributes(place, entry)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import threading
 
-from . import paths
+from . import overflow, paths
 from .changes import Scope
 from .files import remove_path
 from .records import take_lock, write_record
@@ -36,12 +36,15 @@ class Results:
 
             earlier_folders = put_back(run, note)
             for attempt in range(1, job.attempt):
-                remove_path(f"{paths.attempt_folder(job.run, attempt)}/snapshots")
+                remove_path(store := f"{paths.attempt_folder(job.run, attempt)}/snapshots")
+                overflow.discard(store)
+            overflow.discard(f"{run}/extra")
         if job.rank:
             self._project = self._scope.tokens() if earlier_folders is not None else self._project
             return
         # With these, `snapshots.take_over` can finish the work if this process is killed.
         self._lock = take_lock(f"{self._folder}/snapshots/lock")
+        os.makedirs(f"{self._folder}/snapshots/objects", exist_ok=True)  # The job may fill the disk at once.
         scope = {"left_out": list(self._scope.left_out), "project": self._project}
         write_record(f"{self._folder}/snapshots/scope.json", scope)
         if earlier_folders is not None:
@@ -53,20 +56,24 @@ class Results:
         if not self._job.rank:
             self._get_recorder().before_signal(pids, already_sent)
 
-    def finish(self, exit_code: int, killed: bool) -> None:
+    def finish(self, exit_code: int, killed: bool) -> bool:
+        """Returns whether all results are recorded."""
         if self._job.rank:
             from .extra_files import gather
 
             gather(self._scope, self._project, self._note)
-            return
+            return True
         self._over.set()
         self._thread.join()
         try:
             self._get_recorder().finish(exit_code, killed)
         except OSError as error:
             self._note(f"warning: the last snapshot cannot be taken yet: {error.strerror}")
-        if self._lock is not None:
-            os.close(self._lock)
+            return False
+        finally:
+            if self._lock is not None:
+                os.close(self._lock)
+        return True
 
     def _watch(self) -> None:
         if not self._over.wait(_WATCH_AFTER_SECONDS):

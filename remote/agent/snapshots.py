@@ -6,12 +6,12 @@ import os
 import sys
 import time
 
-from . import paths, processes, tasks
+from . import overflow, paths, processes, tasks
 from .files import file_digest, remove_path, size_of
 from .journal import read_from
 from .protocol import Offer
 from .records import read_record, take_lock
-from .store import Store, store_folder
+from .store import Store, object_file, store_folder
 from .wire import BLOCK, AgentError
 
 TYPE_CHECKING = False
@@ -32,6 +32,8 @@ def offer(task: str, cursor: int, final: bool) -> Offer:
 def pin(folder: str, reader: str, cursor: int) -> Offer:
     """Link what is offered into the reader's folder, so that a slow link can finish what it starts."""
     store = store_folder(folder)
+    if cursor and not _starts_line(f"{store}/journal", cursor):
+        cursor = 0  # A reboot took the part of the journal that had overflowed.
     for _ in range(_TRIES):
         remove_path(pins := f"{store}/{reader}")
         files, head, end = read_from(f"{store}/journal", cursor)
@@ -43,15 +45,24 @@ def pin(folder: str, reader: str, cursor: int) -> Offer:
                     os.link(f"{store}/objects/{name}", f"{pins}/{name}")
         except FileNotFoundError:
             continue  # A newer snapshot has just replaced it.
-        except PermissionError:
-            pass  # This disk has no links, so the reader takes its chance.
+        except OSError as error:
+            # On a disk that has no links or no room, the reader takes its chance.
+            if not (isinstance(error, PermissionError) or overflow.is_full(error)):
+                raise
         return Offer(files, head, end, time.time())
     return Offer({}, {}, cursor, time.time())
 
 
+def _starts_line(journal: str, offset: int) -> bool:
+    if not overflow.exists(journal):
+        return True
+    with open(overflow.located(journal), "rb") as file:
+        return os.pread(file.fileno(), 1, offset - 1) == b"\n"
+
+
 def pinned(folder: str, reader: str, name: str) -> str:
     place = f"{store_folder(folder)}/{reader}/{name}"
-    return place if os.path.exists(place) else f"{store_folder(folder)}/objects/{name}"
+    return place if os.path.exists(place) else object_file(store_folder(folder), name)
 
 
 def send(channel: Channel, task: str, wanted: list[tuple[str, int, int]]) -> None:
@@ -76,7 +87,7 @@ def send(channel: Channel, task: str, wanted: list[tuple[str, int, int]]) -> Non
 def digests(task: str) -> dict[str, str]:
     store = store_folder(paths.locate(task))
     return {
-        path: file_digest(f"{store}/objects/{entry['object']}", end=size_of(entry["token"]))
+        path: file_digest(object_file(store, entry["object"]), end=size_of(entry["token"]))
         for path, entry in read_from(f"{store}/journal", 0)[0].items()
         if entry and "object" in entry
     }
@@ -89,13 +100,13 @@ def newest_in_bucket(task: str) -> float:
 
 
 def is_all_in_bucket(task: str) -> bool:
-    return os.path.exists(f"{paths.locate(task)}/in-bucket.json")
+    return overflow.exists(f"{paths.locate(task)}/in-bucket.json")
 
 
 def take_over(folder: str, final: bool) -> None:
     """Record a job whose supervisor does not: it was killed, or is of a release that took no snapshots."""
     store = store_folder(folder)
-    scope = os.path.exists(f"{store}/scope.json")
+    scope = overflow.exists(f"{store}/scope.json")
     if not final and (scope or _is_starting(folder)):
         return
     if (lock := take_lock(f"{store}/lock", wait=final)) is None:
@@ -113,12 +124,12 @@ def take_over(folder: str, final: bool) -> None:
 
 def _is_starting(folder: str) -> bool:
     """Its supervisor has not got as far as starting the job."""
-    return not processes.process_tree(folder, None) or os.path.exists(f"{store_folder(folder)}/scope.json")
+    return not processes.process_tree(folder, None) or overflow.exists(f"{store_folder(folder)}/scope.json")
 
 
 def _last_line(journal: str) -> int:
     """Where it starts, if it is as short as the one that ends a journal."""
-    if not os.path.exists(journal):
+    if not os.path.exists(journal := overflow.located(journal)):
         return 0
     with open(journal, "rb") as file:
         start = file.seek(max(0, os.path.getsize(journal) - (1 << 16)))

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 def bucket_command(env: dict[str, str], task: BucketTask) -> list[str]:
     if "TRAINRIG_STORAGE_PYTHON" not in env:
         raise AgentError("the bucket client is not installed. Run set-up first")
-    return [env["TRAINRIG_STORAGE_PYTHON"], "-I", paths.ENTRY, "buckets.worker", dumps(task)]
+    return [env["TRAINRIG_STORAGE_PYTHON"], "-I", "-Xutf8", paths.ENTRY, "buckets.worker", dumps(task)]
 
 
 class Uploader:

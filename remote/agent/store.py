@@ -6,6 +6,7 @@ import errno
 import os
 from stat import S_ISLNK
 
+from . import overflow
 from .changes import Scope
 from .files import file_stat, inner_link, remove_path, size_of
 from .journal import Journal
@@ -24,6 +25,10 @@ def store_folder(attempt_folder: str) -> str:
     return f"{attempt_folder}/snapshots"
 
 
+def object_file(store: str, name: str) -> str:
+    return overflow.located(f"{store}/objects/{name}")
+
+
 class Store(Journal):
     def __init__(self, run: str, attempt_folder: str) -> None:
         self.run, self.folder = run, store_folder(attempt_folder)
@@ -33,7 +38,7 @@ class Store(Journal):
         self._staged: dict[str, Json] = {}
 
     def place(self, entry: Json) -> str:
-        return f"{self.folder}/objects/{entry['object']}"
+        return object_file(self.folder, entry["object"])
 
     def stage(self, path: str, status: os.stat_result, final: bool = False, grows: bool = False) -> Json:
         """Copy this version, unless that is done. Raises FileNotFoundError if the file has moved on.
@@ -53,7 +58,7 @@ class Store(Journal):
             if not os.access(source, os.R_OK) and os.path.lexists(source):
                 return {"token": token, "unreadable": True}
             if not (final and _link(source, self.place(entry))):
-                self._copy(source, entry, 0)
+                self._copy_or_refer(source, entry, 0, final)
             if not (grows or final) and file_stat(os.lstat(source)) != token:
                 raise FileNotFoundError(path)
         except OSError:
@@ -93,7 +98,7 @@ class Store(Journal):
             os.replace(spare, self.place(entry))
             remove_path(spare)  # It stays if the two were one file already.
         else:
-            self._copy(source, entry, size_of(old["token"]))
+            self._copy_or_refer(source, entry, size_of(old["token"]), final)
         return entry
 
     def retry_unreadable(self) -> None:
@@ -132,6 +137,15 @@ class Store(Journal):
                     os.replace(spare, self.place(entry))
             except OSError:
                 continue
+
+    def _copy_or_refer(self, source: str, entry: Json, start: int, final: bool) -> None:
+        """On a full disk, a `final` version is read from where the job left it."""
+        try:
+            self._copy(source, entry, start)
+        except OSError as error:
+            if not (final and overflow.is_full(error)):
+                raise
+            overflow.refer(f"{self.folder}/objects/{entry['object']}", source)
 
     def _copy(self, source: str, entry: Json, start: int) -> None:
         left, disk = size_of(entry["token"]) - start, os.statvfs(self.folder)

@@ -6,7 +6,7 @@ import os
 import signal
 import time
 
-from . import paths, processes, tasks
+from . import extra_files, paths, processes, tasks
 from .environment import environment_of, next_output, spawn, spawn_failure, with_keras, with_trainer
 from .files import make_room
 from .masking import Mask, reveal
@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from collections.abc import Callable
 
     from .protocol import HostJob, InstalledStack, StopReason, StopRequest
+    from .run_code import RunCode
     from .turn import Turn
 
 _TPU_WORKER = "TRAINRIG_TPU_WORKER"  # The stack sets it on the hosts of a TensorFlow TPU slice.
@@ -33,7 +34,10 @@ _DRAIN_SECONDS = 1.0
 
 
 class Supervisor:
-    def __init__(self, job: HostJob, run: str, folder: str, stack: InstalledStack | None, turn: Turn) -> None:
+    def __init__(
+        self, job: HostJob, run: str, folder: str, stack: InstalledStack | None, turn: Turn, code: RunCode
+    ) -> None:
+        self._code = code
         self._job, self._run, self._folder, self._stack, self._turn = job, run, folder, stack, turn
         self._mask = Mask(job.secrets.values())
         self._stop: StopRequest | None = None
@@ -50,7 +54,10 @@ class Supervisor:
             self._await_start()
         except NeverStarted as never:
             self._stop_peers(never.outcome.reason or "peer", self._job.grace)
+            self._code.remove_unchanged()
             return never.outcome
+        finally:
+            self._code.release()
         # A shutdown signals every process. The job needs us until it has saved.
         signal.signal(
             signal.SIGTERM, lambda *_: setattr(self, "_shutdown_at", self._shutdown_at or time.time())
@@ -77,8 +84,9 @@ class Supervisor:
         if code or (job.mpi and job.rank == 0):
             self._stop_peers("peer", self._job.grace)
         self._turn.close()  # The next job need not wait for this one's results to be saved.
-        self._results.finish(code, self._killed)
-        outcome = Outcome(code, reason, job_ended, has_extra=os.path.isdir(f"{self._run}/extra"))
+        if self._results.finish(code, self._killed):  # A later try would take the files for deleted.
+            self._code.remove_unchanged()
+        outcome = Outcome(code, reason, job_ended, has_extra=extra_files.has_any(self._run))
         if uploader:
             uploader.finish(outcome)
         return outcome
@@ -127,6 +135,11 @@ class Supervisor:
             from . import late_check
 
             late_check.run(job.project, self._stack, self._folder, self._turn)
+        try:
+            self._code.copy()
+        except OSError as error:
+            self._note(f"the project cannot be copied into {self._run}: {error.strerror}")
+            raise NeverStarted(None, 1) from None
         self._turn.start(peers)
 
     def _run_under_mpi(self, env: dict[str, str]) -> int:

@@ -6,10 +6,12 @@ import os
 import signal
 import sys
 import time
+from contextlib import suppress
 
 from . import paths
+from .files import remove_path
 from .protocol import StopRequest, TaskState
-from .records import is_locked, read_record, take_lock, write_record
+from .records import is_locked, read_record, take_lock, write_atomically, write_record
 from .wire import BLOCK
 
 TYPE_CHECKING = False
@@ -54,10 +56,11 @@ def start(folder: str, work: Callable[[], Outcome]) -> None:
         return
 
     def work_and_record() -> None:
-        # Freed at the end, so that the outcome can be written even to a disk that the job has filled.
-        write_record(f"{folder}/reserve", " " * 16384)
+        # Freed at the end, so that the outcome outlasts a reboot even if the job has filled the disk.
+        with suppress(OSError):
+            write_atomically(f"{folder}/reserve", b" " * 16384)
         outcome = work()
-        os.unlink(f"{folder}/reserve")
+        remove_path(f"{folder}/reserve")
         write_record(f"{folder}/end.json", {**outcome.to_record(), "ended": time.time()})
 
     try:

@@ -6,7 +6,7 @@ import os
 import time
 
 from . import paths
-from .files import make_room, remove_path, remove_with_empty_folders, write_all
+from .files import make_room, remove_path, remove_with_empty_folders
 from .records import read_record, take_lock, write_record
 from .transfer import Receiver
 
@@ -16,8 +16,6 @@ if TYPE_CHECKING:
     from .transfer import Staged
     from .wire import Frame, Json
 
-# Larger files are linked into a snapshot. Pushes replace files and never write into them, so links are safe.
-_COPY_BELOW = 4 << 20
 _PUSH_PATIENCE_SECONDS = 120
 """How long a starting job lets another terminal's push go on."""
 
@@ -190,31 +188,3 @@ def lock_tree(tree: str, may_be_ended: bool = True) -> int:
 def remove(tree: str) -> None:
     remove_path(paths.locate(tree))
     remove_path(_manifest_path(tree))
-
-
-def snapshot(source: str, target: str) -> None:
-    os.makedirs(target, exist_ok=True)
-    for entry in os.scandir(source):
-        place = f"{target}/{entry.name}"
-        status = entry.stat(follow_symlinks=False)
-        if entry.is_symlink():
-            os.symlink(os.readlink(entry.path), place)
-        elif entry.is_dir():
-            snapshot(entry.path, place)
-        elif entry.is_file():
-            _copy_or_link(entry.path, place, status)
-
-
-def _copy_or_link(source: str, target: str, status: os.stat_result) -> None:
-    if status.st_size >= _COPY_BELOW:
-        os.link(source, target)
-        return
-    with open(source, "rb", buffering=0) as original:
-        content = original.readall()
-    copy = os.open(target, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600)
-    try:
-        write_all(copy, content)
-        os.chmod(copy, status.st_mode & 0o777)
-        os.utime(copy, ns=(status.st_atime_ns, status.st_mtime_ns))
-    finally:
-        os.close(copy)

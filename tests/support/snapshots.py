@@ -22,11 +22,13 @@ from tests.support.rehearsal import eventually
 
 SUPERVISE = """
 import sys
-from remote.agent import paths, protocol, supervisor, tasks, turn, wire
+from remote.agent import paths, protocol, run_code, supervisor, tasks, turn, wire
 paths.RUNS, job = sys.argv[1], wire.loads(sys.argv[2])
 folder = paths.attempt_folder(job.run, job.attempt)
 paths.JOB_LOCK, run = f"{folder}/job.lock", f"{paths.RUNS}/{job.run}"
-tasks.start(folder, supervisor.Supervisor(job, run, folder, None, turn.Turn(job, folder, False)).run)
+paths.HOST = f"{run}/pushed"
+code = run_code.RunCode(job.project, run)
+tasks.start(folder, supervisor.Supervisor(job, run, folder, None, turn.Turn(job, folder, False), code).run)
 """
 
 
@@ -91,11 +93,11 @@ class Run:
         if isinstance(command, str):
             wait = f'await() {{ echo "at $1"; until [ -e "{self.here}/$1" ]; do sleep 0.05; done; }}\n'
             command = ["bash", "-c", wait + command]
-        subprocess.run(["rm", "-rf", self.there / "work"], check=True)
-        for name in ("work", "output"):
-            (self.there / name).mkdir(parents=True, exist_ok=True)
+        subprocess.run(["rm", "-rf", pushed := self.there / "pushed/p/copy"], check=True)
+        for folder in (pushed, self.there / "output"):
+            folder.mkdir(parents=True, exist_ok=True)
         for name, text in (project or {}).items():
-            (self.there / "work" / name).write_text(text)
+            (pushed / name).write_text(text)
         job = HostJob(
             self.name, self.attempt, "p", list(map(str, command)), 0, "host", {}, {}, False, 5, 5, **settings
         )

@@ -14,6 +14,7 @@ from provision.teardown import teardown
 from remote.agent import limits
 from remote.parallel import gather
 from remote.session import Session
+from remote.ssh.connection import stall_seconds
 from trainrig.cluster.connect import ConnectionGroup
 from trainrig.cluster.launch import retry_until_deadline
 from trainrig.cluster.select import cluster_hosts, provider_of
@@ -70,7 +71,7 @@ def _end_through_deadline(context: Context, cluster: Cluster) -> bool:
         session.call_once(limits.end_machine)
 
     with ConnectionGroup(context, cluster_hosts(context, cluster)) as group:
-        results = gather(end, group.sessions)
+        results = gather(end, group.sessions, stall_seconds())
     told = {host.machine_id for host, result in zip(cluster.hosts, results, strict=True) if result is None}
     return told == {host.machine_id for host in cluster.hosts}
 

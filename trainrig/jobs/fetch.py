@@ -11,9 +11,11 @@ from provision.cluster import Cluster
 from provision.launching import launch
 from provision.planning import plan
 from provision.teardown import remove_machines_except
-from remote.agent import jobs, outputs
+from remote.agent import facts, jobs, outputs
+from remote.agent.protocol import JobStatus
 from remote.parallel import gather
 from remote.session import Session
+from remote.ssh.connection import stall_seconds
 from trainrig.cluster.connect import LOGIN_ERRORS, ConnectionGroup, MachineLost
 from trainrig.cluster.metadata import first_logins, runs_started_on
 from trainrig.cluster.select import cluster_hosts, provider_of, run_hosts
@@ -76,7 +78,10 @@ def _fetch_runs(context: Context, cluster: Cluster) -> None:
             silent = _gather_facts(group)
             if silent and not all(run.try_read() for run in unfetched):
                 raise TrainrigError("\n".join(silent))
-            running = _stop_jobs(group, cluster, STOP_GRACE_SECONDS)
+            running: set[str] = set()
+            for session, attempts in _confirm_stop(group, cluster, group.jobs()).items():
+                session.call(jobs.stop_all, attempts, "user", STOP_GRACE_SECONDS)
+                running.update(attempts)
             adopt_runs(group)
         for run, record in unfinished_records(cluster.project):
             if record.cluster_id == cluster.id and not record.fetched:
@@ -89,12 +94,25 @@ def _fetch_runs(context: Context, cluster: Cluster) -> None:
 
 
 def discard_all(context: Context, cluster: Cluster) -> None:
-    """Asks before it kills a job."""
+    """Asks before it kills a job. A host that fails or hangs holds nothing up for long."""
     if not _unfetched_runs(replace(context, project=cluster.project), cluster):
         return
+
+    def jobs_on(session: Session) -> list[tuple[Session, JobStatus]]:
+        group.log_in(session)
+        return [(session, job) for job in session.call_once(facts.jobs)]
+
+    def kill(session: Session) -> None:
+        session.call_once(jobs.stop_all, attempts[session], "user", 0)
+
     with ConnectionGroup(context, cluster_hosts(context, cluster)) as group:
-        _gather_facts(group)
-        _stop_jobs(group, cluster, grace=0)
+        answers = dict(zip(group.sessions, gather(jobs_on, group.sessions, stall_seconds()), strict=True))
+        found = [pair for answer in answers.values() if isinstance(answer, list) for pair in answer]
+        attempts = _confirm_stop(group, cluster, found)
+        killed = dict(zip(attempts, gather(kill, list(attempts), stall_seconds()), strict=True))
+    for session, answer in {**answers, **killed}.items():
+        if isinstance(answer, Exception) and not session.host.machine_id:
+            context.warn(f"A job may still be running on {session.host.name}: {answer}")
 
 
 def _unfetched_runs(context: Context, cluster: Cluster) -> list[RunFolder]:
@@ -117,9 +135,11 @@ def _gather_facts(group: ConnectionGroup) -> list[str]:
     return [str(r) for r in results if isinstance(r, Exception) and not isinstance(r, MachineLost)]
 
 
-def _stop_jobs(group: ConnectionGroup, cluster: Cluster, grace: float) -> set[str]:
-    """Asks once for all of them. Returns their runs."""
-    ours = [(s, job) for s, job in group.jobs() if job.running and job.project == group.target.folder]
+def _confirm_stop(
+    group: ConnectionGroup, cluster: Cluster, found: list[tuple[Session, JobStatus]]
+) -> dict[Session, dict[str, int]]:
+    """Asks once for all of the project's jobs. Returns each host's runs and their attempts."""
+    ours = [(s, job) for s, job in found if job.running and job.project == group.target.folder]
     running = {job.run for _, job in ours}
     waiting = running - {job.run for _, job in ours if not job.task.waiting}
     if len(running) > 1:
@@ -128,9 +148,7 @@ def _stop_jobs(group: ConnectionGroup, cluster: Cluster, grace: float) -> set[st
     elif running:
         doing = "waiting" if waiting else "going"
         group.context.confirm(f"Run {min(running)} is still {doing} on {cluster.name}. Stop it?")
-    for session in {session for session, _ in ours}:
-        session.call(jobs.stop_all, {job.run: job.attempt for s, job in ours if s is session}, "user", grace)
-    return running
+    return {session: {job.run: job.attempt for s, job in ours if s is session} for session, _ in ours}
 
 
 def _require_fetched(context: Context, cluster: Cluster, run: RunFolder, outcome: RunOutcome) -> None:
