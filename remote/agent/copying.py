@@ -6,6 +6,7 @@ import os
 import stat
 
 from .commands import working_folder
+from .files import host_name, local_name
 from .wire import BLOCK, AgentError
 
 TYPE_CHECKING = False
@@ -47,8 +48,10 @@ def write(frames: Iterator[Frame], destination: str, names: list[str]) -> list[i
     for entry, _ in frames:
         if into:
             os.makedirs(destination, exist_ok=True)
-        top = os.path.realpath(os.path.join(destination, names[entry["source"]]) if into else destination)
-        path = os.path.join(top, *entry["parts"])
+        top = os.path.realpath(
+            os.path.join(destination, local_name(names[entry["source"]])) if into else destination
+        )
+        path = os.path.join(top, *map(local_name, entry["parts"]))
         if entry["parts"] and os.path.commonpath([top, _real_place(path)]) != top:
             raise AgentError(f"{path} would be written outside {top}")
         if entry["kind"] == "folder":
@@ -71,12 +74,14 @@ def _real_place(path: str) -> str:
 def _read_entry(path: str, info: os.stat_result, entry: Json) -> Iterator[Frame]:
     entry = {**entry, "mode": info.st_mode, "mtime": info.st_mtime_ns}
     if stat.S_ISLNK(info.st_mode):
-        yield {**entry, "kind": "link", "target": os.readlink(path)}, b""
+        yield {**entry, "kind": "link", "target": host_name(os.readlink(path))}, b""
     elif stat.S_ISDIR(info.st_mode):
         yield {**entry, "kind": "folder"}, b""
         for name in sorted(os.listdir(path)):
             child = os.path.join(path, name)
-            yield from _read_entry(child, os.lstat(child), {**entry, "parts": [*entry["parts"], name]})
+            yield from _read_entry(
+                child, os.lstat(child), {**entry, "parts": [*entry["parts"], host_name(name)]}
+            )
     elif stat.S_ISREG(info.st_mode):
         with open(path, "rb") as file:
             yield {**entry, "kind": "file"}, b""
@@ -94,7 +99,7 @@ def _write_file(path: str, entry: Json, frames: Iterator[Frame]) -> int:
     partial, size = f"{folder}/.partial-{os.urandom(6).hex()}", 0
     try:
         if entry["kind"] == "link":
-            os.symlink(entry["target"], partial)
+            os.symlink(local_name(entry["target"]), partial)
         else:
             with open(os.open(partial, os.O_WRONLY | os.O_CREAT, entry["mode"] & 0o777), "wb") as file:
                 for header, block in frames:

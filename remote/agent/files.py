@@ -25,6 +25,16 @@ def mtime_of(stat: str) -> float:
     return int(stat.split(":")[1]) / 1e9
 
 
+def local_name(name: str) -> str:
+    """A host's file name as this process must spell it to get the same bytes. Hosts spell names in UTF-8."""
+    return os.fsdecode(name.encode(errors="surrogateescape"))
+
+
+def host_name(name: str) -> str:
+    """Undoes `local_name`."""
+    return os.fsencode(name).decode(errors="surrogateescape")
+
+
 def file_digest(path: str, end: int | None = None) -> str:
     import hashlib
 
@@ -70,8 +80,8 @@ def inner_link(root: str, path: str) -> str | None:
 
 
 def make_room(root: str, path: str) -> str:
-    """Prepare `root/path` for writing. Links above it become folders, so that it stays inside `root`."""
-    *folders, name = path.split("/")
+    """Prepare a host's `path` for writing below `root`. Links above it become folders, so it stays inside."""
+    *folders, name = local_name(path).split("/")
     if {"", ".", ".."} & {*folders, name}:
         raise AgentError(f"refusing to write to {path!r}")
     for folder in folders:
@@ -94,7 +104,7 @@ def remove_path(path: str) -> None:
 
 
 def remove_with_empty_folders(root: str, path: str) -> None:
-    place = f"{root}/{path}"
+    place = f"{root}/{local_name(path)}"
     if not _is_folder(place):
         remove_path(place)
         place = os.path.dirname(place)

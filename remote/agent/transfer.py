@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import os
 
-from .files import file_stat, make_room, remove_path, size_of, write_all
+from .files import file_stat, local_name, make_room, remove_path, size_of, write_all
 from .wire import BLOCK
 
 TYPE_CHECKING = False
@@ -132,7 +132,7 @@ class Receiver:
         self._partial = ""
 
     def _on_link(self, path: str, stat: str, target: str) -> None:
-        os.symlink(target, partial := self._next_partial())
+        os.symlink(local_name(target), partial := self._next_partial())
         self._staged.append((path, stat, partial))
 
     def _on_folder(self, path: str, stat: str) -> None:

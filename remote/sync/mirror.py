@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 
 from inventories.files import file_lock, write_atomically
 from remote.agent import outputs
-from remote.agent.files import file_digest, make_room
+from remote.agent.files import file_digest, local_name, make_room
 from remote.agent.records import read_record
 from remote.agent.transfer import Receiver
 from remote.errors import RemoteError
@@ -58,14 +58,12 @@ class Mirror:
         """Copy all of it, and check each file as read back from disk. Returns links that were left out."""
         with locked_copy(self._notes, self.folder):
             known = (read_record(f"{self._notes}/state.json") or {}).get("files", {})
-            self._held = {path: stat for path, stat in known.items() if os.path.lexists(self.folder / path)}
+            self._held = {path: stat for path, stat in known.items() if os.path.lexists(self.place(path))}
             try:
                 for _ in range(FINAL_ROUNDS):
                     reply = session.retry(lambda: self._round(session, tree, progress))
                     wrong = [
-                        path
-                        for path, digest in reply.digests.items()
-                        if not holds(self.folder / path, digest)
+                        path for path, digest in reply.digests.items() if not holds(self.place(path), digest)
                     ]
                     if not wrong:
                         return reply.foreign_links
@@ -75,6 +73,9 @@ class Mirror:
                     self._notes / "state.json", json.dumps({"format": FORMAT, "files": self._held})
                 )
         raise RemoteError(f"{session.host.name}: {wrong[0]} keeps differing from its copy in {self.folder}.")
+
+    def place(self, path: str) -> Path:
+        return self.folder / local_name(path)
 
     def _round(self, session: Session, tree: str, progress: Progress) -> OutputListing:
         receiver = Receiver(str(self.folder), f"{self._notes}/incoming", self._commit, durable=True)

@@ -24,7 +24,9 @@ from inventories.files import write_atomically
 from remote.agent import snapshots
 from remote.agent.files import (
     file_stat,
+    host_name,
     link_or_copy,
+    local_name,
     make_room,
     mtime_of,
     remove_path,
@@ -221,7 +223,7 @@ class SnapshotCopy:
             )
             found = [(NOTES, self._notes / NOTES)]
             for top, root in (("output", self.folder), ("work", self.work)):
-                found += [(f"{top}/{path}", root / path) for path, _ in walk(str(root))]
+                found += [(f"{top}/{host_name(path)}", root / path) for path, _ in walk(str(root))]
             return Tree({path: _outgoing(path, file) for path, file in found})
 
     def can_fall_back(self, attempt: int) -> bool:
@@ -252,7 +254,8 @@ class SnapshotCopy:
 
     def _file(self, path: str) -> str:
         """As text: with many small files, making a Path for each costs more than the disk does."""
-        return "/".join(self._split(path))
+        root, rest = self._split(path)
+        return f"{root}/{local_name(rest)}"
 
     def _split(self, path: str) -> tuple[str, str]:
         top, _, rest = path.removeprefix(PREVIOUS).partition("/")
@@ -329,7 +332,7 @@ class SnapshotCopy:
                     staged[path] = link
             elif entry and "link" in entry and path not in staged:
                 staged[path] = f"{self.staging}/link-{os.urandom(8).hex()}"
-                os.symlink(entry["link"], staged[path])
+                os.symlink(local_name(entry["link"]), staged[path])
         names = {path: os.path.basename(file) for path, file in staged.items()}
         if len(files) > 1:
             write_atomically(
@@ -341,7 +344,7 @@ class SnapshotCopy:
         """Safe to repeat."""
         for path, entry in files.items():
             root, rest = self._split(path)
-            if path not in staged and not has_content(entry) and _lies_in(Path(root), rest):
+            if path not in staged and not has_content(entry) and _lies_in(Path(root), local_name(rest)):
                 remove_with_empty_folders(root, rest)
         for path, name in staged.items():
             if os.path.lexists(file := f"{self.staging}/{name}"):
@@ -369,7 +372,10 @@ class SnapshotCopy:
 
 def _outgoing(path: str, file: Path) -> Outgoing:
     return Outgoing(
-        path, str(file), source_stat(file.lstat()), os.readlink(file) if file.is_symlink() else None
+        path,
+        str(file),
+        source_stat(file.lstat()),
+        host_name(os.readlink(file)) if file.is_symlink() else None,
     )
 
 

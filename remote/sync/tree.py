@@ -29,7 +29,7 @@ class Tree:
     @cached_property
     def version(self) -> str:
         listing = "\0".join(f"{path}\0{self.files[path].stat}" for path in sorted(self.files))
-        return hashlib.sha256(os.fsencode(listing)).hexdigest()[:20]
+        return hashlib.sha256(listing.encode(errors="surrogateescape")).hexdigest()[:20]
 
     @cached_property
     def size(self) -> int:

@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 
 from inventories.errors import TrainrigError
 from remote.agent import copying
+from remote.agent.files import host_name
 from remote.agent.wire import AgentError
 from remote.session import Frame, Session
 from trainrig.cluster.connect import ConnectionGroup
@@ -43,6 +44,7 @@ def copy(
     if to_host is not None and (missing := [path for path in paths if not os.path.exists(path)]):
         raise TrainrigError(f"{missing[0]} does not exist.")
     target, names = find_hosts(context, or_last_used=True), [copying.name_of(path) for path in paths]
+    names = names if to_host is None else list(map(host_name, names))
 
     def upload(session: Session) -> Copied:
         group.log_in(session)

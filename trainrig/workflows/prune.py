@@ -201,9 +201,10 @@ def _missing_here(session: Session, run: RunFolder, record: RunRecord) -> str:
     job = record.inventory.get("job", {})
     code = {f"work/{path}": stat for path, stat in code_stats(run).items()}
     digests = session.call(pruning.results, run.id, [*job.get("data", ()), *job.get("scratch", ())], code)
-    copy, extras = run.output, run.extras(session.host.name).folder
+    copy, extras = run.output, run.extras(session.host.name)
     for path, digest in digests:
-        places = [extras / path, extras / "unfinished" / path, *([copy.place(path)] if "/" in path else [])]
+        places = [extras.place(path), extras.place(f"unfinished/{path}")]
+        places += [copy.place(path)] if "/" in path else []
         if not any(holds(place, digest) for place in places):
             return f"{printable(path)} is missing or different here"
     begun = {attempt.number: attempt.log_offsets for attempt in record.attempts if not attempt.waiting}
