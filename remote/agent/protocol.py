@@ -245,7 +245,7 @@ class Fingerprint(Message):
 
 
 class HostJob(Message):
-    """One host's part of one attempt of a run. `command` and `env` hold placeholders for `secrets`."""
+    """One host's part of one attempt of a run. `command` holds placeholders for `secrets`."""
 
     run: str
     attempt: int

@@ -99,12 +99,11 @@ class Supervisor:
                 os.unlink(place)
             os.symlink(source, place)
         own = {"TRAINRIG_OUTPUT": f"{self._run}/output", processes.MARK: self._folder}
-        given = {name: reveal(value, job.secrets) for name, value in job.env.items()}
         if _TPU_WORKER in env and not job.mpi:
             # One process drives the whole slice. A TF_CONFIG would make it wait for the others.
-            env = {**env, **own, **given, "TRAINRIG_WORLD_SIZE": "1", **job.secrets}
+            env = {**env, **own, **job.env, "TRAINRIG_WORLD_SIZE": "1", **job.secrets}
         else:
-            env = {**self._with_cluster(env), **self._turn.own_port(), **own, **given, **job.secrets}
+            env = {**self._with_cluster(env), **self._turn.own_port(), **own, **job.env, **job.secrets}
         env = with_keras({**env, **self._turn.devices()})
         if devices := {name: env[name] for name in _CUDA_VARIABLES if name in env}:
             write_record(f"{self._folder}/devices.json", devices)

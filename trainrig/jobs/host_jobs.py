@@ -6,6 +6,7 @@ import json
 
 from images.requirements import frameworks
 from images.stack import Stack
+from remote.agent.masking import reveal
 from remote.agent.protocol import CardRequest, Fingerprint, HostJob, InstalledStack
 from remote.launchers import Node, assign_ranks, notice_source
 from remote.session import Session
@@ -53,6 +54,8 @@ def host_jobs(
     if tuned := tuned_records(target.project):
         env["TRAINRIG_TUNED"] = json.dumps(tuned)
     env |= keras_variables(spec, target.project)
+    # Our own variables keep their placeholders, because the trainer stores some of them.
+    given = {name: reveal(value, spec.workspace.secrets) for name, value in job.env.items()}
     if target.rehearsal:
         env["TRAINRIG_SAMPLE_DATA"] = "1"
     return {
@@ -63,7 +66,7 @@ def host_jobs(
             command=list(spec.command),
             rank=rank.rank,
             host=file_name(session.host.name),
-            env={**env, **_paid_devices(session), **_own_cards(requests[session]), **rank.env, **job.env},
+            env={**env, **_paid_devices(session), **_own_cards(requests[session]), **rank.env, **given},
             secrets=dict(spec.workspace.secrets),
             rented=target.rented and bool(session.host.machine_id),
             grace=PEER_GRACE_SECONDS,

@@ -32,14 +32,17 @@ def tune(context: Context, options: JobOptions, minutes: str | None) -> tuple[Ru
         )
     if minutes and not re.fullmatch(r"\d+\.?\d*|\.\d+", minutes):
         raise TrainrigError(f"--minutes is '{minutes}', which is not a number.")
+    wrapper = ("python", "-m", "trainrig_trainer.fit.tuning", minutes or "")
     if is_script:
-        command = ("python", "-m", "trainrig_trainer.fit.tuning", minutes or "", *command)
+        command = (*wrapper, *command)
     else:
         command = (*command, "--tune", *(["--tune-minutes", minutes] if minutes else []))
     # One process tunes for all hosts, which have the same hardware.
     inventory = inventory.model_copy(update={"job": inventory.job.model_copy(update={"launcher": "direct"})})
     run, outcome = train_on(context, target, inventory, replace(options, command=command))
     if outcome.status is Status.SUCCEEDED and (found := read_record(str(run.output.folder / "tuned.json"))):
+        if is_script:  # As the run's record has it, with placeholders for secrets.
+            found["workload"] = {"command": run.read().command[len(wrapper) :]}
         save_tuned(target.project, found, keras=is_script)
         path = short_path(tuned_path(target.project, keras=is_script))
         context.note(f"Saved in {path}. `train` uses these settings for this job on this hardware.")
