@@ -17,7 +17,7 @@ from pathlib import Path
 
 from benchmarks.openssh import openssh_host
 from benchmarks.relay import Relay
-from provision.loopback.keys import generate_key
+from trainrig.provision.loopback.keys import generate_key
 
 BIN = Path(sys.executable).parent
 SET_UP = [f"mkdir -p ~/prepared/{number}" for number in range(10)]

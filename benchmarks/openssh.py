@@ -13,8 +13,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from provision.loopback.hosts import LoopbackHost
-from provision.loopback.keys import KeyPair, generate_key
+from trainrig.provision.loopback.hosts import LoopbackHost
+from trainrig.provision.loopback.keys import KeyPair, generate_key
 
 SSHD = shutil.which("sshd", path=f"{os.environ.get('PATH', '')}:/usr/sbin:/usr/local/sbin")
 

@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 from pydantic import BaseModel, Field, ValidationError
 
-from provision.spot_policy import Advice, Lease, Outlook, advise, safety_margin
+from trainrig.provision.spot_policy import Advice, Lease, Outlook, advise, safety_margin
 
 HOUR = 3600
 Policy = Callable[[Outlook], Advice | None]

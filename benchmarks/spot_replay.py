@@ -23,7 +23,7 @@ from benchmarks.spot_market import (
     replay,
 )
 from benchmarks.spot_rivals import RIVALS
-from inventories.durations import format_duration, parse_duration
+from trainrig.inventories.durations import format_duration, parse_duration
 
 POLICIES = {"trainrig": as_run_asks, **RIVALS}
 STARTS = 40

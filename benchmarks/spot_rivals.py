@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 
 from benchmarks.spot_market import Policy
-from provision.spot_policy import Advice, Outlook
+from trainrig.provision.spot_policy import Advice, Outlook
 
 _STAY = Advice((), "stay", "", 0)
 _STAY_FOR_GOOD = Advice((), "stay", "", math.inf)

@@ -1,1 +1,0 @@
-import inventories.aliases  # noqa: F401

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import json
 
-from images.rendering import render
-from inventories.boot import BootRequest
+from trainrig.images.rendering import render
+from trainrig.inventories.boot import BootRequest
 
 
 def render_boot(request: BootRequest) -> str:

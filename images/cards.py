@@ -5,9 +5,9 @@ from __future__ import annotations
 import re
 from dataclasses import dataclass
 
-from images.errors import StackError
-from inventories.errors import did_you_mean
-from inventories.vocabulary import Gpu
+from trainrig.images.errors import StackError
+from trainrig.inventories.errors import did_you_mean
+from trainrig.inventories.vocabulary import Gpu
 
 
 @dataclass(frozen=True)

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from images import matrix
-from images.cards import card_found
-from inventories.vocabulary import Gpu, HostFacts
+from trainrig.images import matrix
+from trainrig.images.cards import card_found
+from trainrig.inventories.vocabulary import Gpu, HostFacts
 
 _LARGEST_DISPLAY_CARD_MIB = 8192
 

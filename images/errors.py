@@ -1,6 +1,6 @@
 """What `images` raises."""
 
-from inventories.errors import TrainrigError
+from trainrig.inventories.errors import TrainrigError
 
 
 class StackError(TrainrigError):

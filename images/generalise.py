@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from images.rendering import render
+from trainrig.images.rendering import render
 
 
 def generalise_script() -> str:

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import hashlib
 
-from images import matrix
-from images.locks import read_lock
-from images.requirements import without_places
-from images.selection import Selection
+from trainrig.images import matrix
+from trainrig.images.locks import read_lock
+from trainrig.images.requirements import without_places
+from trainrig.images.selection import Selection
 
 LAYOUT = 1
 """Raise this when a template changes what it installs without a version changing."""

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from inventories.providers import REGISTRY
-from inventories.schema import Inventory, Mirrors
+from trainrig.inventories.providers import REGISTRY
+from trainrig.inventories.schema import Inventory, Mirrors
 
 _EVERYWHERE = {"nvidia": "https://developer.download.nvidia.com/compute/cuda/repos"}
 _MAINLAND_CHINA = {

@@ -13,8 +13,8 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cache, cached_property
 
-from images.errors import StackError
-from images.target import Target
+from trainrig.images.errors import StackError
+from trainrig.images.target import Target
 
 TENSORFLOW_PACKAGES = ("tensorflow", "tensorflow-cpu", "tensorflow-tpu")
 """They all install the same files."""

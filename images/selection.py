@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
-from images import matrix
-from images.cards import Card, card_found, card_named
-from images.devices import Devices, choose_devices
-from images.errors import StackError
-from images.locks import read_lock
-from images.requirements import (
+from trainrig.images import matrix
+from trainrig.images.cards import Card, card_found, card_named
+from trainrig.images.devices import Devices, choose_devices
+from trainrig.images.errors import StackError
+from trainrig.images.locks import read_lock
+from trainrig.images.requirements import (
     TENSORFLOW_PACKAGES,
     Constraint,
     Line,
@@ -21,9 +21,9 @@ from images.requirements import (
     refuse_conflicts,
     rewrite,
 )
-from images.target import Target
-from inventories.schema import Inventory, StackRequest
-from inventories.vocabulary import Accelerator
+from trainrig.images.target import Target
+from trainrig.inventories.schema import Inventory, StackRequest
+from trainrig.inventories.vocabulary import Accelerator
 
 
 @dataclass(frozen=True)

@@ -5,14 +5,14 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from images import identity, matrix
-from images.errors import StackError
-from images.mirrors import choose_mirrors
-from images.selection import Selection, select
-from images.steps import driver_question, render_activation, render_steps
-from images.target import Target, expected_target
-from inventories.schema import Inventory
-from inventories.vocabulary import Accelerator, Step
+from trainrig.images import identity, matrix
+from trainrig.images.errors import StackError
+from trainrig.images.mirrors import choose_mirrors
+from trainrig.images.selection import Selection, select
+from trainrig.images.steps import driver_question, render_activation, render_steps
+from trainrig.images.target import Target, expected_target
+from trainrig.inventories.schema import Inventory
+from trainrig.inventories.vocabulary import Accelerator, Step
 
 __all__ = ["Stack", "StackError", "Target", "driver_question", "expected_target", "resolve_stack"]
 

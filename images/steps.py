@@ -5,13 +5,19 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from images import identity, matrix
-from images.locks import read_lock
-from images.rendering import Verbatim, render
-from images.requirements import TENSORFLOW_PACKAGES, directives, file_name, index_strategy, uses_project_files
-from images.selection import Selection
-from inventories.schema import Mirrors
-from inventories.vocabulary import Step
+from trainrig.images import identity, matrix
+from trainrig.images.locks import read_lock
+from trainrig.images.rendering import Verbatim, render
+from trainrig.images.requirements import (
+    TENSORFLOW_PACKAGES,
+    directives,
+    file_name,
+    index_strategy,
+    uses_project_files,
+)
+from trainrig.images.selection import Selection
+from trainrig.inventories.schema import Mirrors
+from trainrig.inventories.vocabulary import Step
 
 HOUR = 3600
 DRIVER_QUESTION = "trainrig needs your yes to "

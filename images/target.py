@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from images import matrix
-from images.errors import StackError
-from inventories.errors import did_you_mean
-from inventories.vocabulary import Accelerator, HostFacts
+from trainrig.images import matrix
+from trainrig.images.errors import StackError
+from trainrig.inventories.errors import did_you_mean
+from trainrig.inventories.vocabulary import Accelerator, HostFacts
 
 
 @dataclass(frozen=True)

@@ -1,3 +1,1 @@
 """What the user asks for, and the vocabulary that every other package shares."""
-
-import inventories.aliases  # noqa: F401

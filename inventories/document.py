@@ -13,7 +13,7 @@ from ruamel.yaml import YAML, events
 from ruamel.yaml.error import MarkedYAMLError
 from ruamel.yaml.reader import ReaderError
 
-from inventories.errors import InventoryError
+from trainrig.inventories.errors import InventoryError
 
 MAX_DEPTH = 12
 MAX_VALUES = 10_000

@@ -11,9 +11,9 @@ from typing import Annotated, Any
 from pydantic import AfterValidator, BeforeValidator, Field, WithJsonSchema
 from pydantic_core import PydanticCustomError
 
-from inventories.durations import parse_duration
-from inventories.errors import did_you_mean
-from inventories.providers import REGISTRY
+from trainrig.inventories.durations import parse_duration
+from trainrig.inventories.errors import did_you_mean
+from trainrig.inventories.providers import REGISTRY
 
 BUCKET_SCHEMES = tuple(info.bucket_scheme for info in REGISTRY.values() if info.bucket_scheme)
 

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from inventories.retry import Backoff, retry
+from trainrig.inventories.retry import Backoff, retry
 
 
 def write_atomically(path: Path, content: str | bytes, *, private: bool = False) -> None:

@@ -8,8 +8,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from inventories.durations import format_duration
-from inventories.schema import Inventory
+from trainrig.inventories.durations import format_duration
+from trainrig.inventories.schema import Inventory
 
 Schema = dict[str, Any]
 

@@ -10,11 +10,11 @@ from typing import Any
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
-from inventories.document import Document, Location, means_nothing, parse_document
-from inventories.encoding import decode_text
-from inventories.errors import InventoryError, did_you_mean
-from inventories.overrides import Key, apply_overrides
-from inventories.schema import PROVIDERS, Inventory, Section
+from trainrig.inventories.document import Document, Location, means_nothing, parse_document
+from trainrig.inventories.encoding import decode_text
+from trainrig.inventories.errors import InventoryError, did_you_mean
+from trainrig.inventories.overrides import Key, apply_overrides
+from trainrig.inventories.schema import PROVIDERS, Inventory, Section
 
 MAX_BYTES = 128 * 1024
 SHIPPED = Path(__file__).parent

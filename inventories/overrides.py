@@ -13,9 +13,9 @@ from contextlib import suppress
 from datetime import timedelta
 from typing import Any, Literal, get_origin
 
-from inventories.document import Bare, means_nothing, parse_document
-from inventories.errors import InventoryError
-from inventories.schema import ALTERNATIVES, Inventory, Section
+from trainrig.inventories.document import Bare, means_nothing, parse_document
+from trainrig.inventories.errors import InventoryError
+from trainrig.inventories.schema import ALTERNATIVES, Inventory, Section
 
 Key = tuple[str, ...]
 _Kind = Literal["mapping", "list", "scalar", "entry"]

@@ -54,11 +54,11 @@ class ProviderInfo:
 
 
 REGISTRY: Mapping[str, ProviderInfo] = {
-    "local": ProviderInfo("local", "provision.local:Local", hosts="local"),
-    "ssh": ProviderInfo("SSH", "provision.existing:Existing", hosts="existing"),
+    "local": ProviderInfo("local", "trainrig.provision.local:Local", hosts="local"),
+    "ssh": ProviderInfo("SSH", "trainrig.provision.existing:Existing", hosts="existing"),
     "aws": ProviderInfo(
         "AWS",
-        "provision.aws.provider:Aws",
+        "trainrig.provision.aws.provider:Aws",
         bakes_images=True,
         power_off_ends_billing=True,
         bucket_scheme="s3",
@@ -71,7 +71,7 @@ REGISTRY: Mapping[str, ProviderInfo] = {
     ),
     "alibaba": ProviderInfo(
         "Alibaba",
-        "provision.alibaba.provider:Alibaba",
+        "trainrig.provision.alibaba.provider:Alibaba",
         bakes_images=True,
         bucket_scheme="oss",
         notice=PreemptionNotice(
@@ -84,7 +84,7 @@ REGISTRY: Mapping[str, ProviderInfo] = {
     ),
     "tpu": ProviderInfo(
         "Cloud TPU",
-        "provision.tpu.provider:Tpu",
+        "trainrig.provision.tpu.provider:Tpu",
         has_gpus=False,
         deletes_itself=True,
         bucket_scheme="gs",

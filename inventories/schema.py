@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING, Annotated, Literal, get_args
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
-from inventories import fields as f
-from inventories.providers import CLOUDS as CLOUDS
-from inventories.providers import PROVIDERS as PROVIDERS
-from inventories.providers import REGISTRY
+from trainrig.inventories import fields as f
+from trainrig.inventories.providers import CLOUDS as CLOUDS
+from trainrig.inventories.providers import PROVIDERS as PROVIDERS
+from trainrig.inventories.providers import REGISTRY
 
 if TYPE_CHECKING:
     from typing_extensions import Self

@@ -1,3 +1,1 @@
 """Planning, renting and removing machines."""
-
-import inventories.aliases  # noqa: F401

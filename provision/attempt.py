@@ -9,18 +9,18 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from inventories.boot import BootRequest, RenderBoot
-from inventories.retry import Backoff, retry
-from inventories.vocabulary import Report
-from provision import ledger, ownership
-from provision.budget import seconds_bought
-from provision.client import ProviderClient
-from provision.cluster import Cluster, Intent, Rental, Slot
-from provision.errors import LoginExpired, NoCapacity, NoQuota, NotYet, Refused
-from provision.loopback.keys import KeyPair, generate_key
-from provision.offers import Offer
-from provision.provider import Cloud, LaunchRequest
-from provision.resources import Kind
+from trainrig.inventories.boot import BootRequest, RenderBoot
+from trainrig.inventories.retry import Backoff, retry
+from trainrig.inventories.vocabulary import Report
+from trainrig.provision import ledger, ownership
+from trainrig.provision.budget import seconds_bought
+from trainrig.provision.client import ProviderClient
+from trainrig.provision.cluster import Cluster, Intent, Rental, Slot
+from trainrig.provision.errors import LoginExpired, NoCapacity, NoQuota, NotYet, Refused
+from trainrig.provision.loopback.keys import KeyPair, generate_key
+from trainrig.provision.offers import Offer
+from trainrig.provision.provider import Cloud, LaunchRequest
+from trainrig.provision.resources import Kind
 
 
 def key_file(cluster: Cluster) -> Path:

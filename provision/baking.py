@@ -9,17 +9,17 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 
-from inventories.providers import REGISTRY
-from inventories.schema import Inventory
-from inventories.vocabulary import Report
-from provision import ownership
-from provision.client import ProviderClient, connect, connect_to
-from provision.cluster import Cluster
-from provision.errors import AlreadyExists, Denied, ProvisionError
-from provision.provider import Baker
-from provision.removal import remove
-from provision.resources import IMAGE_TAG, OWNER_TAG, STACK_TAG, Resource
-from provision.timeouts import in_each_region
+from trainrig.inventories.providers import REGISTRY
+from trainrig.inventories.schema import Inventory
+from trainrig.inventories.vocabulary import Report
+from trainrig.provision import ownership
+from trainrig.provision.client import ProviderClient, connect, connect_to
+from trainrig.provision.cluster import Cluster
+from trainrig.provision.errors import AlreadyExists, Denied, ProvisionError
+from trainrig.provision.provider import Baker
+from trainrig.provision.removal import remove
+from trainrig.provision.resources import IMAGE_TAG, OWNER_TAG, STACK_TAG, Resource
+from trainrig.provision.timeouts import in_each_region
 
 
 @dataclass(frozen=True)

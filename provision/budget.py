@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import math
 
-from inventories.schema import Inventory
-from provision.cluster import Cluster
-from provision.offers import Offer
-from provision.provider import Traits
+from trainrig.inventories.schema import Inventory
+from trainrig.provision.cluster import Cluster
+from trainrig.provision.offers import Offer
+from trainrig.provision.provider import Traits
 
 _BID_HEADROOM = 2
 

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
-from provision import ledger
-from provision.client import ProviderClient, connect_to
-from provision.cluster import Cluster, Rental
-from provision.provider import HasPriceHistory
+from trainrig.provision import ledger
+from trainrig.provision.client import ProviderClient, connect_to
+from trainrig.provision.cluster import Cluster, Rental
+from trainrig.provision.provider import HasPriceHistory
 
 
 def is_unsettled(rental: Rental, now: float) -> bool:

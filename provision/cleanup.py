@@ -7,17 +7,25 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Literal
 
-from inventories.schema import Inventory
-from inventories.vocabulary import Report
-from provision import ledger, ownership
-from provision.client import ProviderClient, connect
-from provision.cluster import Cluster, Intent
-from provision.errors import ProvisionError, Remains, WrongAccount
-from provision.provider import Cloud
-from provision.removal import remove
-from provision.resources import CLUSTER_TAG, CREATED_TAG, HOME_TAG, NAME_TAG, OWNER_TAG, RENTED, Resource
-from provision.teardown import teardown
-from provision.timeouts import in_each_region
+from trainrig.inventories.schema import Inventory
+from trainrig.inventories.vocabulary import Report
+from trainrig.provision import ledger, ownership
+from trainrig.provision.client import ProviderClient, connect
+from trainrig.provision.cluster import Cluster, Intent
+from trainrig.provision.errors import ProvisionError, Remains, WrongAccount
+from trainrig.provision.provider import Cloud
+from trainrig.provision.removal import remove
+from trainrig.provision.resources import (
+    CLUSTER_TAG,
+    CREATED_TAG,
+    HOME_TAG,
+    NAME_TAG,
+    OWNER_TAG,
+    RENTED,
+    Resource,
+)
+from trainrig.provision.teardown import teardown
+from trainrig.provision.timeouts import in_each_region
 
 Verdict = Literal["orphaned", "in use", "someone else's"]
 _LAUNCH_SECONDS = 3600

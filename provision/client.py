@@ -8,16 +8,16 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TypeVar
 
-from inventories.providers import CLOUDS, REGISTRY
-from inventories.schema import Inventory
-from inventories.vocabulary import Host
-from provision import ownership
-from provision.cluster import Cluster
-from provision.errors import MissingExtra, ProvisionError, WrongAccount
-from provision.provider import Access, Account, Cloud, Provider
-from provision.resources import Resource
-from provision.sessions import forget_sessions
-from provision.timeouts import LOOPBACK_TIMEOUTS, Timeouts
+from trainrig.inventories.providers import CLOUDS, REGISTRY
+from trainrig.inventories.schema import Inventory
+from trainrig.inventories.vocabulary import Host
+from trainrig.provision import ownership
+from trainrig.provision.cluster import Cluster
+from trainrig.provision.errors import MissingExtra, ProvisionError, WrongAccount
+from trainrig.provision.provider import Access, Account, Cloud, Provider
+from trainrig.provision.resources import Resource
+from trainrig.provision.sessions import forget_sessions
+from trainrig.provision.timeouts import LOOPBACK_TIMEOUTS, Timeouts
 
 CALLER_URL = "https://checkip.amazonaws.com"
 T = TypeVar("T")
@@ -59,7 +59,7 @@ def connect(inventory: Inventory, rehearse: bool = False) -> ProviderClient:
         machines = inventory.machines.model_copy(update={"on_demand_fallback": True})
         inventory = inventory.model_copy(update={"machines": machines})
     if rehearse and REGISTRY[inventory.provider].rents:
-        from provision.rehearsal.client import stand_in
+        from trainrig.provision.rehearsal.client import stand_in
 
         rehearsal = stand_in()
         rehearsal.seed_account(inventory)

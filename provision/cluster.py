@@ -8,10 +8,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
-from inventories.schema import Inventory
-from inventories.vocabulary import Host
-from provision.offers import Offer
-from provision.resources import Kind
+from trainrig.inventories.schema import Inventory
+from trainrig.inventories.vocabulary import Host
+from trainrig.provision.offers import Offer
+from trainrig.provision.resources import Kind
 
 Phase = Literal["launching", "up", "going down"]
 

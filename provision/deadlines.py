@@ -7,13 +7,13 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
-from inventories.durations import format_duration
-from provision import ledger
-from provision.budget import affordable_until
-from provision.charges import settle
-from provision.client import connect_to
-from provision.cluster import Cluster
-from provision.errors import OverLimit, ProvisionError, Refused
+from trainrig.inventories.durations import format_duration
+from trainrig.provision import ledger
+from trainrig.provision.budget import affordable_until
+from trainrig.provision.charges import settle
+from trainrig.provision.client import connect_to
+from trainrig.provision.cluster import Cluster
+from trainrig.provision.errors import OverLimit, ProvisionError, Refused
 
 # A cloud's release time is rounded up, and leaves room for retries.
 _RELEASE_ALLOWANCE = 240

@@ -4,16 +4,16 @@ from __future__ import annotations
 
 from functools import partial
 
-from inventories.schema import Inventory
-from provision import ledger
-from provision.client import ProviderClient, connect
-from provision.errors import ProvisionError
-from provision.ingress import allowed_networks, check_ingress
-from provision.offers import Offer
-from provision.planning import find_offers
-from provision.provider import Check, Cloud
-from provision.settings import check_bucket_access
-from provision.timeouts import in_each_region
+from trainrig.inventories.schema import Inventory
+from trainrig.provision import ledger
+from trainrig.provision.client import ProviderClient, connect
+from trainrig.provision.errors import ProvisionError
+from trainrig.provision.ingress import allowed_networks, check_ingress
+from trainrig.provision.offers import Offer
+from trainrig.provision.planning import find_offers
+from trainrig.provision.provider import Check, Cloud
+from trainrig.provision.settings import check_bucket_access
+from trainrig.provision.timeouts import in_each_region
 
 
 def doctor(inventory: Inventory, *, rehearse: bool = False) -> list[Check]:

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Literal
 
-from inventories.errors import TrainrigError
+from trainrig.inventories.errors import TrainrigError
 
 if TYPE_CHECKING:
-    from provision.resources import Resource
+    from trainrig.provision.resources import Resource
 
 Scope = Literal["offer", "type", "quota", "market", "region", "account"]
 

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from inventories.schema import Inventory
-from inventories.vocabulary import Report
-from provision.errors import NoOffers, ProvisionError
-from provision.offers import Offer
-from provision.provider import Access, Account, LaunchRequest, Placement, PlanSummary, Provider
-from provision.resources import Resource
+from trainrig.inventories.schema import Inventory
+from trainrig.inventories.vocabulary import Report
+from trainrig.provision.errors import NoOffers, ProvisionError
+from trainrig.provision.offers import Offer
+from trainrig.provision.provider import Access, Account, LaunchRequest, Placement, PlanSummary, Provider
+from trainrig.provision.resources import Resource
 
 
 class Existing(Provider):

@@ -5,14 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 
-from inventories.boot import RenderBoot
-from inventories.vocabulary import Report
-from provision import ledger
-from provision.attempt import start_machines
-from provision.baking import baked_image
-from provision.client import ProviderClient
-from provision.cluster import Cluster
-from provision.errors import (
+from trainrig.inventories.boot import RenderBoot
+from trainrig.inventories.vocabulary import Report
+from trainrig.provision import ledger
+from trainrig.provision.attempt import start_machines
+from trainrig.provision.baking import baked_image
+from trainrig.provision.client import ProviderClient
+from trainrig.provision.cluster import Cluster
+from trainrig.provision.errors import (
     NoCapacity,
     NoOffers,
     NoQuota,
@@ -22,11 +22,11 @@ from provision.errors import (
     TryAgain,
     Unreachable,
 )
-from provision.ingress import allowed_networks
-from provision.offers import Offer
-from provision.readiness import await_hosts
-from provision.resources import RENTED
-from provision.teardown import remove_resources
+from trainrig.provision.ingress import allowed_networks
+from trainrig.provision.offers import Offer
+from trainrig.provision.readiness import await_hosts
+from trainrig.provision.resources import RENTED
+from trainrig.provision.teardown import remove_resources
 
 Fingerprint = Callable[[Offer], str | None]
 """Names the stack that an offer would get, so that an image baked with it can be used."""

@@ -7,7 +7,7 @@ import shutil
 from contextlib import suppress
 from pathlib import Path
 
-from provision.errors import NotYet
+from trainrig.provision.errors import NotYet
 
 
 def remove_folder(folder: Path) -> None:

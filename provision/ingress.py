@@ -6,12 +6,12 @@ import ipaddress
 from dataclasses import replace
 from functools import partial
 
-from inventories.providers import REGISTRY
-from inventories.schema import Inventory
-from provision import ledger
-from provision.client import ProviderClient, connect_to
-from provision.cluster import Cluster
-from provision.errors import ProvisionError, TryAgain
+from trainrig.inventories.providers import REGISTRY
+from trainrig.inventories.schema import Inventory
+from trainrig.provision import ledger
+from trainrig.provision.client import ProviderClient, connect_to
+from trainrig.provision.cluster import Cluster
+from trainrig.provision.errors import ProvisionError, TryAgain
 
 
 def check_ingress(inventory: Inventory) -> None:

@@ -7,21 +7,21 @@ import time
 from collections.abc import Callable
 from dataclasses import replace
 
-from inventories.boot import RenderBoot
-from inventories.providers import REGISTRY
-from inventories.schema import Inventory
-from inventories.vocabulary import Host, Report
-from provision import ledger, ownership
-from provision.attempt import launch_request
-from provision.client import ProviderClient, check_account, connect
-from provision.cluster import Cluster, Intent
-from provision.errors import NoCapacity, NoOffers, ProvisionError, Remains
-from provision.failover import Fingerprint, abandon_attempt, take_first_available
-from provision.ingress import refresh_ingress
-from provision.planning import Plan
-from provision.readiness import await_hosts, hosts_of
-from provision.resources import RENTED
-from provision.teardown import teardown
+from trainrig.inventories.boot import RenderBoot
+from trainrig.inventories.providers import REGISTRY
+from trainrig.inventories.schema import Inventory
+from trainrig.inventories.vocabulary import Host, Report
+from trainrig.provision import ledger, ownership
+from trainrig.provision.attempt import launch_request
+from trainrig.provision.client import ProviderClient, check_account, connect
+from trainrig.provision.cluster import Cluster, Intent
+from trainrig.provision.errors import NoCapacity, NoOffers, ProvisionError, Remains
+from trainrig.provision.failover import Fingerprint, abandon_attempt, take_first_available
+from trainrig.provision.ingress import refresh_ingress
+from trainrig.provision.planning import Plan
+from trainrig.provision.readiness import await_hosts, hosts_of
+from trainrig.provision.resources import RENTED
+from trainrig.provision.teardown import teardown
 
 
 def launch(

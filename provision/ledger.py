@@ -15,11 +15,11 @@ from pathlib import Path
 from platformdirs import user_state_path
 from pydantic import TypeAdapter
 
-from inventories.files import file_lock, write_atomically
-from inventories.providers import REGISTRY
-from provision import ssh_config
-from provision.cluster import Cluster
-from provision.errors import GoingDown, ProvisionError, Unwritable
+from trainrig.inventories.files import file_lock, write_atomically
+from trainrig.inventories.providers import REGISTRY
+from trainrig.provision import ssh_config
+from trainrig.provision.cluster import Cluster
+from trainrig.provision.errors import GoingDown, ProvisionError, Unwritable
 
 FORMAT = 2
 _LOCK_SECONDS = 30

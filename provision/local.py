@@ -6,14 +6,14 @@ import json
 from collections.abc import Mapping
 from pathlib import Path
 
-from inventories.schema import Inventory
-from inventories.vocabulary import Report
-from provision import ledger
-from provision.folders import remove_folder
-from provision.loopback.hosts import running_host, start_host, stop_host
-from provision.offers import Offer
-from provision.provider import Access, Account, LaunchRequest, Placement, PlanSummary, Provider
-from provision.resources import Endpoint, Resource, has_tags
+from trainrig.inventories.schema import Inventory
+from trainrig.inventories.vocabulary import Report
+from trainrig.provision import ledger
+from trainrig.provision.folders import remove_folder
+from trainrig.provision.loopback.hosts import running_host, start_host, stop_host
+from trainrig.provision.offers import Offer
+from trainrig.provision.provider import Access, Account, LaunchRequest, Placement, PlanSummary, Provider
+from trainrig.provision.resources import Endpoint, Resource, has_tags
 
 _ADDRESS = "127.0.0.1"
 

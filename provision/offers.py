@@ -9,8 +9,8 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from inventories.schema import Machines
-from inventories.vocabulary import Accelerator
+from trainrig.inventories.schema import Machines
+from trainrig.inventories.vocabulary import Accelerator
 
 Market = Literal["spot", "preemptible", "on-demand", "owned"]
 # The least that Ubuntu and a stack take.

@@ -9,11 +9,11 @@ import re
 import socket
 from contextlib import suppress
 
-from inventories.files import write_atomically
-from provision import ledger
-from provision.cluster import Cluster
-from provision.provider import Account
-from provision.resources import CLUSTER_TAG, CREATED_TAG, HOME_TAG, NAME_TAG, OWNER_TAG
+from trainrig.inventories.files import write_atomically
+from trainrig.provision import ledger
+from trainrig.provision.cluster import Cluster
+from trainrig.provision.provider import Account
+from trainrig.provision.resources import CLUSTER_TAG, CREATED_TAG, HOME_TAG, NAME_TAG, OWNER_TAG
 
 
 def owner(account: Account) -> str:

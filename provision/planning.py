@@ -6,19 +6,19 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from inventories.durations import format_duration
-from inventories.loader import cluster_name
-from inventories.providers import REGISTRY
-from inventories.schema import Inventory
-from inventories.vocabulary import Report
-from provision.budget import hourly_ceiling, price_ceiling, seconds_bought
-from provision.client import ProviderClient, connect
-from provision.errors import LoginExpired, NoOffers, OverLimit, ProvisionError
-from provision.ingress import check_ingress
-from provision.offers import Offer, rank
-from provision.settings import check_bucket_access
-from provision.timeouts import in_each_region
-from provision.traffic import list_price
+from trainrig.inventories.durations import format_duration
+from trainrig.inventories.loader import cluster_name
+from trainrig.inventories.providers import REGISTRY
+from trainrig.inventories.schema import Inventory
+from trainrig.inventories.vocabulary import Report
+from trainrig.provision.budget import hourly_ceiling, price_ceiling, seconds_bought
+from trainrig.provision.client import ProviderClient, connect
+from trainrig.provision.errors import LoginExpired, NoOffers, OverLimit, ProvisionError
+from trainrig.provision.ingress import check_ingress
+from trainrig.provision.offers import Offer, rank
+from trainrig.provision.settings import check_bucket_access
+from trainrig.provision.timeouts import in_each_region
+from trainrig.provision.traffic import list_price
 
 
 @dataclass(frozen=True)

@@ -7,9 +7,9 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Protocol, runtime_checkable
 
-from inventories.vocabulary import Report
-from provision.offers import Offer
-from provision.resources import Kind, Resource
+from trainrig.inventories.vocabulary import Report
+from trainrig.provision.offers import Offer
+from trainrig.provision.resources import Kind, Resource
 
 
 @dataclass(frozen=True)

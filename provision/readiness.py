@@ -5,16 +5,16 @@ from __future__ import annotations
 import time
 from dataclasses import replace
 
-from inventories.providers import REGISTRY
-from inventories.vocabulary import Host, Report
-from provision import ledger
-from provision.attempt import key_file, lifetime_of, pause, waits_in_queue
-from provision.client import ProviderClient
-from provision.cluster import Cluster
-from provision.errors import NoCapacity
-from provision.offers import Offer
-from provision.provider import PublishesHostKeys
-from provision.resources import RENTED, Endpoint, Resource
+from trainrig.inventories.providers import REGISTRY
+from trainrig.inventories.vocabulary import Host, Report
+from trainrig.provision import ledger
+from trainrig.provision.attempt import key_file, lifetime_of, pause, waits_in_queue
+from trainrig.provision.client import ProviderClient
+from trainrig.provision.cluster import Cluster
+from trainrig.provision.errors import NoCapacity
+from trainrig.provision.offers import Offer
+from trainrig.provision.provider import PublishesHostKeys
+from trainrig.provision.resources import RENTED, Endpoint, Resource
 
 
 def await_hosts(client: ProviderClient, cluster: Cluster, offer: Offer, report: Report) -> Cluster:

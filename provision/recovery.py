@@ -8,19 +8,24 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Literal
 
-from inventories.boot import RenderBoot
-from inventories.providers import REGISTRY
-from inventories.vocabulary import Report
-from provision import ledger
-from provision.client import ProviderClient, connect_to
-from provision.cluster import Cluster, Replacement
-from provision.errors import GoingDown, OverLimit, ProvisionError, Refused
-from provision.failover import Fingerprint, abandon_attempt, leave_other_regions, take_first_available
-from provision.offers import Offer
-from provision.planning import find_offers
-from provision.provider import KeepsHistory
-from provision.resources import RENTED, Resource
-from provision.teardown import remove_resources
+from trainrig.inventories.boot import RenderBoot
+from trainrig.inventories.providers import REGISTRY
+from trainrig.inventories.vocabulary import Report
+from trainrig.provision import ledger
+from trainrig.provision.client import ProviderClient, connect_to
+from trainrig.provision.cluster import Cluster, Replacement
+from trainrig.provision.errors import GoingDown, OverLimit, ProvisionError, Refused
+from trainrig.provision.failover import (
+    Fingerprint,
+    abandon_attempt,
+    leave_other_regions,
+    take_first_available,
+)
+from trainrig.provision.offers import Offer
+from trainrig.provision.planning import find_offers
+from trainrig.provision.provider import KeepsHistory
+from trainrig.provision.resources import RENTED, Resource
+from trainrig.provision.teardown import remove_resources
 
 
 @dataclass(frozen=True)

@@ -6,11 +6,11 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterable
 
-from inventories.vocabulary import Report
-from provision.client import ProviderClient
-from provision.cluster import Intent
-from provision.errors import AlreadyGone, LoginExpired, ProvisionError, Refused, Remains, TryAgain
-from provision.resources import DELETION_ORDER, RENTED, Resource
+from trainrig.inventories.vocabulary import Report
+from trainrig.provision.client import ProviderClient
+from trainrig.provision.cluster import Intent
+from trainrig.provision.errors import AlreadyGone, LoginExpired, ProvisionError, Refused, Remains, TryAgain
+from trainrig.provision.resources import DELETION_ORDER, RENTED, Resource
 
 _POLLS_BETWEEN_REQUESTS = 10
 _ENDED = ("stopped", "reclaimed", "gone")

@@ -6,8 +6,8 @@ import os
 import threading
 from typing import ClassVar, TypeVar, cast
 
-from provision.errors import LoginExpired
-from provision.provider import Access
+from trainrig.provision.errors import LoginExpired
+from trainrig.provision.provider import Access
 
 S = TypeVar("S", bound="Session")
 _open: dict[object, Session] = {}

@@ -5,9 +5,9 @@ from __future__ import annotations
 import re
 from dataclasses import dataclass
 
-from inventories.providers import REGISTRY
-from inventories.schema import Inventory, Machines
-from provision.errors import ProvisionError
+from trainrig.inventories.providers import REGISTRY
+from trainrig.inventories.schema import Inventory, Machines
+from trainrig.provision.errors import ProvisionError
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from inventories.durations import format_duration
+from trainrig.inventories.durations import format_duration
 
 _RESERVED_SHARE = 0.9
 """Of the slack's even share for the work left. The rest lets a job wait from its first minute."""

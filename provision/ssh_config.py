@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from pathlib import Path
 
-from inventories.files import write_atomically
-from inventories.vocabulary import Host
-from provision.cluster import Cluster
+from trainrig.inventories.files import write_atomically
+from trainrig.inventories.vocabulary import Host
+from trainrig.provision.cluster import Cluster
 
 FILE = "ssh_config"
 _KNOWN_HOSTS = "ssh_known_hosts"

@@ -6,13 +6,13 @@ from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import replace
 
-from inventories.durations import format_duration
-from inventories.providers import REGISTRY
-from inventories.vocabulary import Report
-from provision import ledger
-from provision.client import ProviderClient, connect_to
-from provision.cluster import Cluster
-from provision.errors import (
+from trainrig.inventories.durations import format_duration
+from trainrig.inventories.providers import REGISTRY
+from trainrig.inventories.vocabulary import Report
+from trainrig.provision import ledger
+from trainrig.provision.client import ProviderClient, connect_to
+from trainrig.provision.cluster import Cluster
+from trainrig.provision.errors import (
     GoingDown,
     LoginExpired,
     ProvisionError,
@@ -21,8 +21,8 @@ from provision.errors import (
     Unconfirmed,
     Unwritable,
 )
-from provision.removal import remove
-from provision.resources import DELETION_ORDER, Kind, Resource
+from trainrig.provision.removal import remove
+from trainrig.provision.resources import DELETION_ORDER, Kind, Resource
 
 
 def teardown(cluster: Cluster, report: Report) -> Cluster:

@@ -8,8 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import TypeVar
 
-from inventories.retry import Backoff, retry
-from provision.errors import ProvisionError, TryAgain
+from trainrig.inventories.retry import Backoff, retry
+from trainrig.provision.errors import ProvisionError, TryAgain
 
 T = TypeVar("T")
 

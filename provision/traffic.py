@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import math
 
-from provision.cluster import Cluster
-from provision.offers import Offer
+from trainrig.provision.cluster import Cluster
+from trainrig.provision.offers import Offer
 
 GB = 1e9
 # List prices of the first tier, by the start of a region's name. The clouds bill 2**30 bytes as a GB, and

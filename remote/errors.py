@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from inventories.errors import TrainrigError
+from trainrig.inventories.errors import TrainrigError
 
 
 class RemoteError(TrainrigError):

@@ -7,10 +7,10 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
-from inventories.vocabulary import Gpu, HostFacts
-from remote.agent import facts
-from remote.agent.protocol import HostStatus, InstalledStack, JobReport, JobStatus
-from remote.session import Json, Session
+from trainrig.inventories.vocabulary import Gpu, HostFacts
+from trainrig.remote.agent import facts
+from trainrig.remote.agent.protocol import HostStatus, InstalledStack, JobReport, JobStatus
+from trainrig.remote.session import Json, Session
 
 
 @dataclass(frozen=True)

@@ -7,11 +7,11 @@ import secrets
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from inventories.providers import REGISTRY
-from remote.agent.protocol import MpiHost, MpiPlan, NoticeSource, PeerGroup
-from remote.errors import RemoteError
-from remote.host_info import HostInfo
-from remote.session import Session
+from trainrig.inventories.providers import REGISTRY
+from trainrig.remote.agent.protocol import MpiHost, MpiPlan, NoticeSource, PeerGroup
+from trainrig.remote.errors import RemoteError
+from trainrig.remote.host_info import HostInfo
+from trainrig.remote.session import Session
 
 
 @dataclass(frozen=True)

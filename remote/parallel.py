@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import TypeVar
 
-from inventories.errors import TrainrigError
-from remote.errors import RemoteError
+from trainrig.inventories.errors import TrainrigError
+from trainrig.remote.errors import RemoteError
 
 T = TypeVar("T")
 R = TypeVar("R")

@@ -9,15 +9,15 @@ from typing import Any, Concatenate, ParamSpec, TypeVar
 
 import paramiko
 
-from inventories.retry import Backoff, retry
-from inventories.vocabulary import Host
-from remote.agent import protocol  # noqa: F401 (the messages must be defined before one is decoded)
-from remote.agent.channel import Channel
-from remote.agent.wire import BANNER, encode, read_frame
-from remote.bundle import WANTED, agent_command, agent_payload
-from remote.errors import RemoteError, Unreachable
-from remote.ssh.connection import Connection, stall_seconds
-from remote.ssh.route import SshOptions, parse_destination
+from trainrig.inventories.retry import Backoff, retry
+from trainrig.inventories.vocabulary import Host
+from trainrig.remote.agent import protocol  # noqa: F401 (the messages must be defined before one is decoded)
+from trainrig.remote.agent.channel import Channel
+from trainrig.remote.agent.wire import BANNER, encode, read_frame
+from trainrig.remote.bundle import WANTED, agent_command, agent_payload
+from trainrig.remote.errors import RemoteError, Unreachable
+from trainrig.remote.ssh.connection import Connection, stall_seconds
+from trainrig.remote.ssh.route import SshOptions, parse_destination
 
 P = ParamSpec("P")
 T = TypeVar("T")

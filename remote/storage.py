@@ -10,12 +10,12 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import islice
 
-from inventories.providers import REGISTRY
-from inventories.schema import Inventory
-from remote.agent.protocol import Storage
-from remote.buckets.bucket import Bucket, BucketError, BucketMissing, Endpoint, split_url
-from remote.buckets.clients import connect
-from remote.errors import RemoteError
+from trainrig.inventories.providers import REGISTRY
+from trainrig.inventories.schema import Inventory
+from trainrig.remote.agent.protocol import Storage
+from trainrig.remote.buckets.bucket import Bucket, BucketError, BucketMissing, Endpoint, split_url
+from trainrig.remote.buckets.clients import connect
+from trainrig.remote.errors import RemoteError
 
 _MOST_OBJECTS = 100_000
 

@@ -7,12 +7,12 @@ import secrets as random
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Concatenate, ParamSpec
 
-from inventories.vocabulary import Step
-from remote.agent import steps as agent_steps
-from remote.agent import tasks
-from remote.agent.channel import Channel
-from remote.agent.protocol import BucketStep, ScriptStep, StackSpec, StepEvent, TaskState
-from remote.session import Frame, Session
+from trainrig.inventories.vocabulary import Step
+from trainrig.remote.agent import steps as agent_steps
+from trainrig.remote.agent import tasks
+from trainrig.remote.agent.channel import Channel
+from trainrig.remote.agent.protocol import BucketStep, ScriptStep, StackSpec, StepEvent, TaskState
+from trainrig.remote.session import Frame, Session
 
 P = ParamSpec("P")
 _POLL_SECONDS = 2.0

@@ -14,8 +14,8 @@ def main(folder: Path) -> None:
         sys.exit(f"Python {platform.python_version()} is older than 3.10. Try: make PYTHON=python3.12")
     sys.path.insert(0, str(Path(__file__).parents[1]))
     os.environ.setdefault("UV_DEFAULT_INDEX", os.environ.get("PIP_INDEX_URL", ""))
-    from images.matrix import UV_SHA256
-    from images.onhost.fetch import main as download
+    from trainrig.images.matrix import UV_SHA256
+    from trainrig.images.onhost.fetch import main as download
 
     system = platform.system(), platform.machine().replace("aarch64", "arm64")
     if system not in UV_SHA256:

@@ -6,9 +6,9 @@ from pathlib import Path
 
 import pytest
 
-from inventories.loader import parse_inventory
-from inventories.schema import Inventory, Section
 from trainer.options import _parser
+from trainrig.inventories.loader import parse_inventory
+from trainrig.inventories.schema import Inventory, Section
 from trainrig.tasks import ns
 
 ROOT = Path(__file__).parents[1]

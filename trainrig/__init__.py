@@ -11,21 +11,19 @@ from __future__ import annotations
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from trainrig.packages import OwnPackages
-
 with OwnPackages():
     import_module("inventories.aliases")
 
 __version__ = "0.1.0"
 
 if TYPE_CHECKING:
-    from inventories.errors import InventoryError, TrainrigError
-    from provision.errors import ProvisionError
-    from remote.errors import RemoteError
     from trainrig import events
     from trainrig.api import Project, connect, list_clusters, list_runs, plan, run, up
     from trainrig.errors import Busy, Declined, NoCluster, NoSuchRun, Unfetched
     from trainrig.handles import Cluster, Grid, Run
+    from trainrig.inventories.errors import InventoryError, TrainrigError
+    from trainrig.provision.errors import ProvisionError
+    from trainrig.remote.errors import RemoteError
     from trainrig.results.record import Status
 else:
 
@@ -63,6 +61,6 @@ __all__ = [
 
 
 def _find(name: str) -> object:
-    errors = ("inventories.errors", "provision.errors", "remote.errors", "trainrig.errors")
+    errors = ("inventories.errors", "trainrig.provision.errors", "remote.errors", "trainrig.errors")
     modules = map(import_module, (*errors, "trainrig.handles", "trainrig.api"))
     return next(getattr(module, name) for module in modules if name in vars(module))

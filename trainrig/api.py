@@ -9,7 +9,6 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, BinaryIO
 
-from provision import ledger
 from trainrig.cluster.select import find_cluster, find_clusters, find_hosts
 from trainrig.handles import (
     Cluster,
@@ -25,19 +24,19 @@ from trainrig.history import History
 from trainrig.jobs.spec import JobOptions
 from trainrig.options import Options as Options
 from trainrig.options import make_context
-from trainrig.packages import OwnPackages
+from trainrig.provision import ledger
 
 if TYPE_CHECKING:
     from fabric import Connection
     from typing_extensions import Unpack
 
-    from images.stack import Stack
-    from provision.baking import Image
-    from provision.cleanup import Survey
-    from provision.provider import Check
     from trainrig.cluster.plan import LaunchPlan
+    from trainrig.images.stack import Stack
     from trainrig.jobs.devices import Devices
     from trainrig.jobs.grid import Values
+    from trainrig.provision.baking import Image
+    from trainrig.provision.cleanup import Survey
+    from trainrig.provision.provider import Check
     from trainrig.workflows.copy import Copied
     from trainrig.workflows.down import DownResult
     from trainrig.workflows.offers import CloudOffers
@@ -48,37 +47,31 @@ if TYPE_CHECKING:
 class Project(History):
     """Every command, for one project and one choice of inventory, cluster and hosts."""
 
-    @OwnPackages()
     def __init__(self, inventory: str | Path | None = None, **options: Unpack[Options]) -> None:
         self._context = make_context(inventory, options)
 
-    @OwnPackages()
     def init(self) -> Path:
         """Writes an inventory, a fabfile and a Makefile. Returns the inventory."""
         from trainrig.workflows.init import init
 
         return init(self._context)
 
-    @OwnPackages()
     def doctor(self) -> list[Check]:
         from trainrig.workflows.doctor import doctor
 
         return doctor(self._context)
 
-    @OwnPackages()
     def plan(self) -> LaunchPlan:
         from trainrig.workflows.plan import plan
 
         return plan(self._context)
 
-    @OwnPackages()
     def offers(self) -> CloudOffers:
         """Of every cloud that has credentials. Choose a card with the override "machines.gpu"."""
         from trainrig.workflows.offers import offers
 
         return offers(self._context)
 
-    @OwnPackages()
     def up(
         self,
         *,
@@ -93,7 +86,6 @@ class Project(History):
         options = LaunchOptions(keep, preflight, wait_for_capacity)
         return Cluster(self._context, up(self._context, options, setup), keep)
 
-    @OwnPackages()
     def run(
         self,
         command: Command = (),
@@ -117,7 +109,6 @@ class Project(History):
         runs, outcome = run(self._context, sharing(options, devices, queue=False), launch, reclaim)
         return Run(self._context, runs[0], outcome)
 
-    @OwnPackages()
     def run_grid(
         self,
         values: Values | None,
@@ -145,20 +136,17 @@ class Project(History):
         detach_grid(self._context, runs)
         return Grid(self._context, runs)
 
-    @OwnPackages()
     def setup(self, *, dry_run: bool = False, force: bool = False) -> dict[str, Stack]:
         """Returns each host's stack."""
         from trainrig.workflows.setup import setup
 
         return setup(self._context, dry_run, force)
 
-    @OwnPackages()
     def push(self, *, dry_run: bool = False) -> PushResult:
         from trainrig.workflows.push import push
 
         return push(self._context, dry_run)
 
-    @OwnPackages()
     def train(
         self,
         command: Command = (),
@@ -189,7 +177,6 @@ class Project(History):
         )
         return Run(self._context, *train(self._context, sharing(options, devices, queue, params)))
 
-    @OwnPackages()
     def train_grid(
         self,
         values: Values | None,
@@ -210,14 +197,12 @@ class Project(History):
         options = sharing(options, devices, queue, grid=values if resume else values or {})
         return Grid(self._context, train_grid(self._context, options))
 
-    @OwnPackages()
     def tune(self, command: Command = (), *, minutes: float | str | None = None, setup: bool = True) -> Run:
         from trainrig.workflows.tune import tune
 
         options, limit = JobOptions(words(command), setup=setup), None if minutes is None else str(minutes)
         return Run(self._context, *tune(self._context, options, limit))
 
-    @OwnPackages()
     def running(self) -> Run | None:
         """The run that is going on the chosen cluster or hosts."""
         from trainrig.workflows.stop import running_run
@@ -225,14 +210,12 @@ class Project(History):
         files = running_run(self._context)
         return Run(self._context, files) if files else None
 
-    @OwnPackages()
     def pull(self, name: str | None = None) -> list[Run]:
         """By default, every run that is not yet fetched."""
         from trainrig.workflows.pull import pull
 
         return [Run(self._context, *pair) for pair in pull(self._context, name)]
 
-    @OwnPackages()
     def status(
         self, again: Callable[[list[dict[str, Any]]], bool] = lambda _: False, *, everywhere: bool = False
     ) -> list[dict[str, Any]]:
@@ -242,7 +225,6 @@ class Project(History):
 
         return (status_everywhere if everywhere else status)(self._context, again)
 
-    @OwnPackages()
     def exec(
         self,
         command: Sequence[str],
@@ -258,7 +240,6 @@ class Project(History):
 
         return execute(self._context, [command] if isinstance(command, str) else command, capture, streams)
 
-    @OwnPackages()
     def ssh(
         self, command: Sequence[str] = (), *, terminal: bool = True, forward: Sequence[str | int] = ()
     ) -> int:
@@ -267,70 +248,59 @@ class Project(History):
 
         return ssh(self._context, command, terminal, forward)
 
-    @OwnPackages()
     def ssh_config(self) -> SshConfig:
         """Writes the SSH config of every machine that we created. It stays up to date from then on."""
         from trainrig.workflows.shell import ssh_config
 
         return ssh_config()
 
-    @OwnPackages()
     def cp(self, sources: str | Path | Sequence[str | Path], destination: str | Path) -> list[Copied]:
         """The hosts' side is a string, ":PATH" or "HOST:PATH". A `Path` is always on this computer."""
         from trainrig.workflows.copy import copy
 
         return copy(self._context, [sources] if isinstance(sources, (str, Path)) else sources, destination)
 
-    @OwnPackages()
     def connections(self, config: Any = None) -> list[Connection]:
         """A Fabric connection to each chosen host, with its key verified."""
         from trainrig.cluster.fabric_connection import fabric_connections
 
         return fabric_connections(self._context, find_hosts(self._context), config)
 
-    @OwnPackages()
     def clusters(self, *, everywhere: bool = False) -> list[Cluster]:
         """The chosen ones, or with `everywhere` those of every project."""
         records = ledger.scan().clusters if everywhere else find_clusters(self._context)
         return [Cluster(self._context, record) for record in records]
 
-    @OwnPackages()
     def cluster(self) -> Cluster:
         return Cluster(self._context, find_cluster(self._context))
 
-    @OwnPackages()
     def bake(self) -> Image:
         from trainrig.workflows.bake import bake
 
         return bake(self._context)
 
-    @OwnPackages()
     def images(self) -> list[Image]:
         from trainrig.workflows.bake import list_images
 
         return list_images(self._context)
 
-    @OwnPackages()
     def delete_image(self, image_id: str) -> Image:
         from trainrig.workflows.bake import delete_image
 
         return delete_image(self._context, image_id)
 
-    @OwnPackages()
     def down(self, *, every: bool = False, discard: bool = False) -> DownResult:
         """It raises nothing for a cluster that it had to keep: look at `kept`."""
         from trainrig.workflows.down import down
 
         return down(self._context, every, discard)
 
-    @OwnPackages()
     def find_resources(self) -> Survey:
         """Our tagged resources in every region of the account. Deletes nothing."""
         from trainrig.workflows.cleanup import find_resources
 
         return find_resources(self._context)
 
-    @OwnPackages()
     def delete_orphans(self, survey: Survey) -> None:
         from trainrig.workflows.cleanup import delete_orphans
 

@@ -8,11 +8,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
-from inventories.errors import TrainrigError
-from inventories.loader import find_inventory
-from remote.ssh.route import SshOptions
 from trainrig.errors import Declined
 from trainrig.events import Alert, Event, Note, Progress, ProgressEnded, ProgressStarted
+from trainrig.inventories.errors import TrainrigError
+from trainrig.inventories.loader import find_inventory
+from trainrig.remote.ssh.route import SshOptions
 
 Ask = Callable[[str], bool]
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from inventories.errors import TrainrigError
+from trainrig.inventories.errors import TrainrigError
 
 
 class Declined(TrainrigError):

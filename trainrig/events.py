@@ -9,9 +9,9 @@ from collections.abc import Callable, Hashable
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
 if TYPE_CHECKING:
-    from inventories.errors import TrainrigError
-    from provision.cluster import Cluster
     from trainrig.cluster.plan import LaunchPlan
+    from trainrig.inventories.errors import TrainrigError
+    from trainrig.provision.cluster import Cluster
     from trainrig.results.runs import RunFolder
 
 

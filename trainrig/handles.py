@@ -8,16 +8,15 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from inventories.durations import parse_duration
-from inventories.errors import TrainrigError
-from provision import ledger
-from provision.cluster import Cluster as ClusterRecord
 from trainrig.cluster.select import find_hosts
 from trainrig.context import Context
 from trainrig.errors import Unfetched
 from trainrig.events import Event, JobQueued, JobStarted
+from trainrig.inventories.durations import parse_duration
+from trainrig.inventories.errors import TrainrigError
 from trainrig.jobs.spec import JobOptions
-from trainrig.packages import OwnPackages
+from trainrig.provision import ledger
+from trainrig.provision.cluster import Cluster as ClusterRecord
 from trainrig.results.curves import last_metrics
 from trainrig.results.outcome import RunOutcome
 from trainrig.results.record import RunRecord, Status
@@ -27,7 +26,7 @@ from trainrig.results.secrets import Secrets
 if TYPE_CHECKING:
     from fabric import Connection
 
-    from inventories.vocabulary import Host
+    from trainrig.inventories.vocabulary import Host
     from trainrig.jobs.devices import Devices
     from trainrig.jobs.grid import Values
     from trainrig.workflows.shell import ExecResult
@@ -94,7 +93,6 @@ class Run:
         path = self.files.log(host or self.record.hosts[0])
         return path.read_text(errors="replace") if path.exists() else ""
 
-    @OwnPackages()
     def logs(self, follow: bool = False, *, interactive: bool = False) -> Run:
         """Reports the whole log as `Output` events. With `follow`, until the job ends."""
         from trainrig.workflows.logs import logs
@@ -106,7 +104,6 @@ class Run:
         """Until the job ends and its results are fetched. Raises if they cannot be."""
         return self.logs(follow=True).check_fetched()
 
-    @OwnPackages()
     def pull(self) -> Run:
         """Fetches what there is now."""
         from trainrig.workflows.pull import pull_run
@@ -114,7 +111,6 @@ class Run:
         self._outcome = pull_run(self._context, self.files)
         return self
 
-    @OwnPackages()
     def stop(self, grace: Duration | None = None) -> Run:
         """Sends the job SIGTERM, kills it after `grace`, and fetches its results."""
         from trainrig.workflows.stop import stop
@@ -122,7 +118,6 @@ class Run:
         self._outcome = stop(self._context, self.files, None if grace is None else seconds(grace))
         return self
 
-    @OwnPackages()
     def board(self, port: int | None = None) -> None:
         """Serves TensorBoard on loopback, until Ctrl-C."""
         from trainrig.workflows.board import board
@@ -158,14 +153,12 @@ class Grid(Sequence[Run]):
     def id(self) -> str:
         return self.files[0].id.rpartition("-")[0]
 
-    @OwnPackages()
     def ranked(self, metric: str | None = None) -> list[Run]:
         """The best first. By default, by the most telling metric that they share."""
         from trainrig.results.listing import BEST, summarise
 
         return [Run(self._context, RunFolder(each.folder)) for each in summarise(self.files, metric or BEST)]
 
-    @OwnPackages()
     def wait(self) -> Grid:
         """Until every trial that a host holds has ended and is fetched."""
         from trainrig.workflows.grid import follow_grid
@@ -173,7 +166,6 @@ class Grid(Sequence[Run]):
         follow_grid(self._context, self.files, stop=False)
         return self
 
-    @OwnPackages()
     def stop(self, grace: Duration | None = None) -> Grid:
         from trainrig.workflows.grid import follow_grid
 
@@ -196,7 +188,6 @@ class Cluster:
     def __enter__(self) -> Cluster:
         return self
 
-    @OwnPackages()
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         from trainrig.jobs.lifecycle import release_cluster
         from trainrig.jobs.policy import Situation
@@ -230,7 +221,6 @@ class Cluster:
     def hosts(self) -> tuple[Host, ...]:
         return self.record.hosts
 
-    @OwnPackages()
     def train(
         self,
         command: Command = (),
@@ -256,7 +246,6 @@ class Cluster:
         options = sharing(options, devices, queue, params)
         return Run(self._context, *train(self._for_job(hosts, overrides), options)).check_fetched()
 
-    @OwnPackages()
     def train_grid(
         self,
         values: Values,
@@ -284,7 +273,6 @@ class Cluster:
 
         return replace(self._context, emit=emit, hosts=host_names(hosts), overrides=overrides or {})
 
-    @OwnPackages()
     def exec(self, command: str | Sequence[str], *, hosts: Sequence[str] = ()) -> list[ExecResult]:
         """One command on each host, in the project's copy and with its stack. A string goes to bash."""
         from trainrig.workflows.shell import execute
@@ -292,27 +280,23 @@ class Cluster:
         listed = [command] if isinstance(command, str) else command
         return execute(replace(self._context, hosts=host_names(hosts)), listed, capture=True)
 
-    @OwnPackages()
     def connections(self) -> list[Connection]:
         """A Fabric connection to each host, with its key verified. Each opens on first use."""
         from trainrig.cluster.fabric_connection import fabric_connections
 
         return fabric_connections(self._context, find_hosts(self._context))
 
-    @OwnPackages()
     def status(self) -> dict[str, Any]:
         """This cluster's entry of `status --json`."""
         from trainrig.workflows.status import status
 
         return status(self._context)[0]
 
-    @OwnPackages()
     def extend(self, by: Duration = "1h") -> None:
         from trainrig.workflows.extend import extend
 
         extend(self._context, seconds(by))
 
-    @OwnPackages()
     def down(self, *, discard: bool = False) -> None:
         """Fetches every result, then deletes the machines. Raises if anything is kept."""
         from trainrig.workflows.down import take_down

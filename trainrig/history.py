@@ -14,7 +14,6 @@ from trainrig.handles import (
     run_names,
     seconds,
 )
-from trainrig.packages import OwnPackages
 from trainrig.results.runs import readable_records
 
 if TYPE_CHECKING:
@@ -30,20 +29,17 @@ class History:
     def folder(self) -> Path:
         return self._context.project
 
-    @OwnPackages()
     def find_grid(self, name: str | None) -> Grid | None:
         """By its id, which its trials' ids begin with."""
         from trainrig.jobs.grid import find_grid
 
         return Grid(self._context, runs) if (runs := find_grid(self.folder, name)) else None
 
-    @OwnPackages()
     def runs(self) -> list[Run]:
         """The latest first."""
         records = sorted(readable_records(self.folder), key=lambda pair: -pair[1].started_at)
         return [Run(self._context, files) for files, _ in records]
 
-    @OwnPackages()
     def summaries(
         self, runs: RunNames = (), *, sort: str | None = None, reverse: bool = False
     ) -> list[RunSummary]:
@@ -52,14 +48,12 @@ class History:
 
         return summarise(choose_runs(self.folder, run_names(runs)), sort, reverse)
 
-    @OwnPackages()
     def compare(self, runs: RunNames = (), *, sort: str | None = "best", reverse: bool = False) -> Path:
         """Writes one page with the runs' curves overlaid, and returns it."""
         from trainrig.workflows.compare import compare
 
         return compare(self._context, run_names(runs), sort, reverse)
 
-    @OwnPackages()
     def board(self, runs: RunNames = (), *, port: int | None = None) -> None:
         """Serves TensorBoard on loopback, until Ctrl-C. By default, for the latest run."""
         from trainrig.results.listing import choose_runs
@@ -68,7 +62,6 @@ class History:
         chosen = choose_runs(self.folder, run_names(runs)) if runs else [self.find_run().files]
         board(self._context, chosen, port)
 
-    @OwnPackages()
     def prune(
         self,
         runs: RunNames = (),
@@ -83,14 +76,12 @@ class History:
         age = None if older_than is None else seconds(older_than, "--older-than")
         return prune(self._context, run_names(runs), age, discard, dry_run)
 
-    @OwnPackages()
     def costs(self) -> list[MonthlyCost]:
         """Of every project, with the clusters that are gone."""
         from trainrig.workflows.costs import costs
 
         return costs(self._context)
 
-    @OwnPackages()
     def find_run(self, name: str | None = None) -> Run:
         """By id or the beginning of one. By default, the latest on the chosen cluster or hosts."""
         from trainrig.jobs.select import select_run

@@ -7,13 +7,13 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TypedDict
 
-from inventories.errors import TrainrigError
-from inventories.overrides import as_json
-from remote.ssh.route import SshOptions
 from trainrig.cluster.select import find_project
 from trainrig.context import Ask, Context
 from trainrig.events import Event
 from trainrig.handles import host_names
+from trainrig.inventories.errors import TrainrigError
+from trainrig.inventories.overrides import as_json
+from trainrig.remote.ssh.route import SshOptions
 
 
 class Options(TypedDict, total=False):

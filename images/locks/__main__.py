@@ -5,8 +5,8 @@ from __future__ import annotations
 import subprocess
 from collections.abc import Iterable
 
-from images import matrix
-from images.locks import FOLDER
+from trainrig.images import matrix
+from trainrig.images.locks import FOLDER
 
 EVERY_PLATFORM = ("--universal", "--python-version", "3.10")
 GPU_PLATFORM = ("--python-platform", "x86_64-manylinux_2_35", "--python-version", "3.12")

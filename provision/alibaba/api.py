@@ -24,11 +24,11 @@ from alibabacloud_vpc20160428 import models as vpc_models
 from darabonba.runtime import RuntimeOptions
 from Tea.exceptions import TeaException
 
-from provision.alibaba.errors import classify_error
-from provision.errors import LoginExpired, Unreachable
-from provision.provider import Access
-from provision.sessions import Session
-from provision.web import is_loopback
+from trainrig.provision.alibaba.errors import classify_error
+from trainrig.provision.errors import LoginExpired, Unreachable
+from trainrig.provision.provider import Access
+from trainrig.provision.sessions import Session
+from trainrig.provision.web import is_loopback
 
 Json = dict[str, Any]
 _SDKS = {"ecs": (ecs.Client, ecs_models), "vpc": (vpc.Client, vpc_models)}

@@ -7,12 +7,12 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import datetime, timezone
 
-from inventories.errors import did_you_mean
-from inventories.schema import Machines
-from inventories.vocabulary import Accelerator, Report
-from provision.alibaba.api import Api, Json, items
-from provision.errors import Denied, Refused
-from provision.offers import Market, Offer, data_capacity, wanted_gpu, wanted_markets
+from trainrig.inventories.errors import did_you_mean
+from trainrig.inventories.schema import Machines
+from trainrig.inventories.vocabulary import Accelerator, Report
+from trainrig.provision.alibaba.api import Api, Json, items
+from trainrig.provision.errors import Denied, Refused
+from trainrig.provision.offers import Market, Offer, data_capacity, wanted_gpu, wanted_markets
 
 UBUNTU = "22.04"
 SHORTEST_RENTAL = 30 * 60

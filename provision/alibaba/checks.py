@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from inventories.schema import Machines
-from provision.alibaba import resources
-from provision.alibaba.api import Api, items
-from provision.errors import DryRunPassed, Refused
-from provision.offers import Offer
-from provision.provider import Check
-from provision.resources import OWNER_TAG
+from trainrig.inventories.schema import Machines
+from trainrig.provision.alibaba import resources
+from trainrig.provision.alibaba.api import Api, items
+from trainrig.provision.errors import DryRunPassed, Refused
+from trainrig.provision.offers import Offer
+from trainrig.provision.provider import Check
+from trainrig.provision.resources import OWNER_TAG
 
 
 def checks(api: Api, machines: Machines, offers: tuple[Offer, ...]) -> list[Check]:

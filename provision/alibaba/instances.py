@@ -6,10 +6,10 @@ import base64
 import math
 from datetime import datetime, timezone
 
-from inventories.schema import Inventory
-from provision.alibaba.api import Api, Json, items, tag_list
-from provision.alibaba.catalogue import SHORTEST_RENTAL
-from provision.provider import LaunchRequest, Placement
+from trainrig.inventories.schema import Inventory
+from trainrig.provision.alibaba.api import Api, Json, items, tag_list
+from trainrig.provision.alibaba.catalogue import SHORTEST_RENTAL
+from trainrig.provision.provider import LaunchRequest, Placement
 
 _BANDWIDTH_MBPS = 100
 # Retries of one request must repeat its release time, which must still be far enough ahead by then.

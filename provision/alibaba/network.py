@@ -5,12 +5,12 @@ from __future__ import annotations
 import hashlib
 from typing import Any
 
-from inventories.schema import Machines
-from provision.alibaba.api import Api, items, tag_list
-from provision.alibaba.catalogue import user_switch
-from provision.errors import AlreadyGone, NotYet
-from provision.provider import LaunchRequest
-from provision.resources import Kind
+from trainrig.inventories.schema import Machines
+from trainrig.provision.alibaba.api import Api, items, tag_list
+from trainrig.provision.alibaba.catalogue import user_switch
+from trainrig.provision.errors import AlreadyGone, NotYet
+from trainrig.provision.provider import LaunchRequest
+from trainrig.provision.resources import Kind
 
 
 def place(api: Api, request: LaunchRequest, machines: Machines) -> tuple[str, tuple[str, ...]]:

@@ -6,16 +6,25 @@ import os
 import re
 from collections.abc import Mapping
 
-from inventories.schema import Inventory
-from inventories.vocabulary import Report
-from provision.alibaba import catalogue, checks, instances, network, resources
-from provision.alibaba.api import Api, items, tag_list
-from provision.errors import ProvisionError
-from provision.offers import Offer, wanted_regions
-from provision.provider import Access, Account, Check, Cloud, LaunchRequest, Placement, PlanSummary, Traits
-from provision.resources import Resource
-from provision.settings import TagRules, check_tags, refuse_keys
-from provision.web import clock_offset
+from trainrig.inventories.schema import Inventory
+from trainrig.inventories.vocabulary import Report
+from trainrig.provision.alibaba import catalogue, checks, instances, network, resources
+from trainrig.provision.alibaba.api import Api, items, tag_list
+from trainrig.provision.errors import ProvisionError
+from trainrig.provision.offers import Offer, wanted_regions
+from trainrig.provision.provider import (
+    Access,
+    Account,
+    Check,
+    Cloud,
+    LaunchRequest,
+    Placement,
+    PlanSummary,
+    Traits,
+)
+from trainrig.provision.resources import Resource
+from trainrig.provision.settings import TagRules, check_tags, refuse_keys
+from trainrig.provision.web import clock_offset
 
 _TEXT = r"(?!aliyun|acs:)(?!.*https?://).{%d,128}"
 _TAGS = TagRules(15, _TEXT % 1, _TEXT % 0, "up to 128 characters, with no URL and no leading aliyun or acs:")

@@ -7,9 +7,9 @@ from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
 
-from provision.alibaba.api import Api, Json, items, tag_list, tags_of
-from provision.errors import AlreadyGone, DryRunPassed, NotYet, Refused
-from provision.resources import Endpoint, Kind, Resource, State, epoch_seconds, has_tags
+from trainrig.provision.alibaba.api import Api, Json, items, tag_list, tags_of
+from trainrig.provision.errors import AlreadyGone, DryRunPassed, NotYet, Refused
+from trainrig.provision.resources import Endpoint, Kind, Resource, State, epoch_seconds, has_tags
 
 _STATES: dict[str, State] = {
     "Pending": "starting",

@@ -17,11 +17,11 @@ from botocore.config import Config
 from botocore.loaders import create_loader
 from botocore.parsers import ResponseParserError
 
-from provision.aws.errors import classify_error
-from provision.errors import Denied, DryRunPassed, LoginExpired, ProvisionError, Unreachable
-from provision.provider import Access
-from provision.sessions import Session
-from provision.web import is_loopback
+from trainrig.provision.aws.errors import classify_error
+from trainrig.provision.errors import Denied, DryRunPassed, LoginExpired, ProvisionError, Unreachable
+from trainrig.provision.provider import Access
+from trainrig.provision.sessions import Session
+from trainrig.provision.web import is_loopback
 
 Json = dict[str, Any]
 # Apart from "Name", which a company may want to set.

@@ -7,12 +7,12 @@ import re
 from datetime import datetime, timezone
 from string import ascii_lowercase
 
-from inventories.errors import did_you_mean
-from inventories.schema import Machines
-from inventories.vocabulary import Accelerator, Report
-from provision.aws.api import Api, Json, filters
-from provision.errors import NotYet, Refused, TryAgain
-from provision.offers import Offer, data_capacity, wanted_gpu, wanted_markets
+from trainrig.inventories.errors import did_you_mean
+from trainrig.inventories.schema import Machines
+from trainrig.inventories.vocabulary import Accelerator, Report
+from trainrig.provision.aws.api import Api, Json, filters
+from trainrig.provision.errors import NotYet, Refused, TryAgain
+from trainrig.provision.offers import Offer, data_capacity, wanted_gpu, wanted_markets
 
 UBUNTU = "24.04"
 _DEFAULT_TYPE = "g4dn.xlarge"

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from typing import Any
 
-from inventories.schema import Inventory
-from provision.aws.api import Api
-from provision.aws.instances import find_image, run_request
-from provision.aws.network import existing_subnet
-from provision.errors import DryRunPassed, Refused
-from provision.offers import Offer
-from provision.provider import Check, Placement
+from trainrig.inventories.schema import Inventory
+from trainrig.provision.aws.api import Api
+from trainrig.provision.aws.instances import find_image, run_request
+from trainrig.provision.aws.network import existing_subnet
+from trainrig.provision.errors import DryRunPassed, Refused
+from trainrig.provision.offers import Offer
+from trainrig.provision.provider import Check, Placement
 
 _QUOTAS = {
     ("g", "spot"): "L-3819A6DF",

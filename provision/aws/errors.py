@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from provision import errors
+from trainrig.provision import errors
 
 _NO_CAPACITY = (
     "InsufficientInstanceCapacity",

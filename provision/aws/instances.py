@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from inventories.schema import Inventory
-from provision.aws.api import Api, Json, filters, tag_specifications
-from provision.aws.catalogue import UBUNTU
-from provision.errors import Refused
-from provision.offers import Offer
-from provision.provider import LaunchRequest, Placement
+from trainrig.inventories.schema import Inventory
+from trainrig.provision.aws.api import Api, Json, filters, tag_specifications
+from trainrig.provision.aws.catalogue import UBUNTU
+from trainrig.provision.errors import Refused
+from trainrig.provision.offers import Offer
+from trainrig.provision.provider import LaunchRequest, Placement
 
 # The alias covers the publishers of every region; opt-in regions each have their own.
 _WITH_DRIVER = ("amazon", f"Deep Learning Base OSS Nvidia Driver GPU AMI (Ubuntu {UBUNTU}) *")

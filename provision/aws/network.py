@@ -5,11 +5,11 @@ from __future__ import annotations
 from contextlib import suppress
 from typing import Any
 
-from inventories.schema import Machines
-from provision.aws.api import LABEL_TAG, Api, Json, filters, tag_filters, tag_specifications
-from provision.errors import AlreadyExists, AlreadyGone, NotYet, Refused
-from provision.provider import LaunchRequest
-from provision.resources import Kind
+from trainrig.inventories.schema import Machines
+from trainrig.provision.aws.api import LABEL_TAG, Api, Json, filters, tag_filters, tag_specifications
+from trainrig.provision.errors import AlreadyExists, AlreadyGone, NotYet, Refused
+from trainrig.provision.provider import LaunchRequest
+from trainrig.provision.resources import Kind
 
 _CREATE: dict[Kind, tuple[str, str, str]] = {
     "network": ("Vpc", "vpc", "VpcId"),

@@ -5,16 +5,25 @@ from __future__ import annotations
 import re
 from collections.abc import Mapping
 
-from inventories.schema import Inventory
-from inventories.vocabulary import Report
-from provision.aws import catalogue, checks, instances, network, resources
-from provision.aws.api import Api, tag_specifications
-from provision.errors import AlreadyGone, NotYet
-from provision.offers import Offer, wanted_regions
-from provision.provider import Access, Account, Check, Cloud, LaunchRequest, Placement, PlanSummary, Traits
-from provision.resources import Resource
-from provision.settings import TagRules, check_tags, refuse_keys
-from provision.web import clock_offset
+from trainrig.inventories.schema import Inventory
+from trainrig.inventories.vocabulary import Report
+from trainrig.provision.aws import catalogue, checks, instances, network, resources
+from trainrig.provision.aws.api import Api, tag_specifications
+from trainrig.provision.errors import AlreadyGone, NotYet
+from trainrig.provision.offers import Offer, wanted_regions
+from trainrig.provision.provider import (
+    Access,
+    Account,
+    Check,
+    Cloud,
+    LaunchRequest,
+    Placement,
+    PlanSummary,
+    Traits,
+)
+from trainrig.provision.resources import Resource
+from trainrig.provision.settings import TagRules, check_tags, refuse_keys
+from trainrig.provision.web import clock_offset
 
 _TAGS = TagRules(40, r"(?!aws:).{1,128}", r".{0,256}", "keys of up to 128 characters, not starting with aws:")
 # Every region that has opened since March 2019 is opt-in.

@@ -6,10 +6,10 @@ from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
 
-from provision.aws.api import LABEL_TAG, Api, Json, filters, tag_filters
-from provision.aws.instances import root_size
-from provision.errors import AlreadyGone
-from provision.resources import Endpoint, Kind, Resource, State, epoch_seconds, has_tags
+from trainrig.provision.aws.api import LABEL_TAG, Api, Json, filters, tag_filters
+from trainrig.provision.aws.instances import root_size
+from trainrig.provision.errors import AlreadyGone
+from trainrig.provision.resources import Endpoint, Kind, Resource, State, epoch_seconds, has_tags
 
 _NOUNS: dict[Kind, tuple[str, str]] = {
     "firewall": ("SecurityGroup", "GroupId"),

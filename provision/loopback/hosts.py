@@ -19,9 +19,9 @@ from pathlib import Path
 import platformdirs
 import psutil
 
-from inventories.errors import TrainrigError
-from inventories.files import write_atomically
-from provision.loopback.keys import generate_key, public_line
+from trainrig.inventories.errors import TrainrigError
+from trainrig.inventories.files import write_atomically
+from trainrig.provision.loopback.keys import generate_key, public_line
 
 _HERE = Path(__file__).parent
 _MARK = "TRAINRIG_LOOPBACK_HOST"

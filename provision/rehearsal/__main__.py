@@ -14,12 +14,12 @@ from contextlib import suppress
 from pathlib import Path
 from typing import IO
 
-from inventories.files import write_atomically
-from provision.loopback.hosts import stop_host
-from provision.rehearsal.control import Control
-from provision.rehearsal.machines import wipe
-from provision.rehearsal.wire import Server
-from provision.rehearsal.world import World
+from trainrig.inventories.files import write_atomically
+from trainrig.provision.loopback.hosts import stop_host
+from trainrig.provision.rehearsal.control import Control
+from trainrig.provision.rehearsal.machines import wipe
+from trainrig.provision.rehearsal.wire import Server
+from trainrig.provision.rehearsal.world import World
 
 _TICK_SECONDS = 0.1
 # Networks and images wait this long for a `down`, a `cleanup` or a launch, once no machine is left.

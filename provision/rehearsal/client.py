@@ -12,15 +12,15 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, get_args
 
-from inventories.providers import CLOUDS
-from inventories.schema import Inventory
-from inventories.vocabulary import Host
-from provision.errors import MissingExtra, ProvisionError
-from provision.loopback.hosts import inherited_environment
-from provision.provider import Access
-from provision.rehearsal import process, storage
-from provision.rehearsal.vocabulary import AccountResource, Call, Fault, FaultKind, Settings
-from provision.web import opener_for
+from trainrig.inventories.providers import CLOUDS
+from trainrig.inventories.schema import Inventory
+from trainrig.inventories.vocabulary import Host
+from trainrig.provision.errors import MissingExtra, ProvisionError
+from trainrig.provision.loopback.hosts import inherited_environment
+from trainrig.provision.provider import Access
+from trainrig.provision.rehearsal import process, storage
+from trainrig.provision.rehearsal.vocabulary import AccountResource, Call, Fault, FaultKind, Settings
+from trainrig.provision.web import opener_for
 
 PROJECT = "rehearsal"
 _ADDRESS = "127.0.0.1"

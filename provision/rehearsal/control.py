@@ -5,11 +5,11 @@ from __future__ import annotations
 import json
 from dataclasses import asdict, replace
 
-from inventories.providers import CLOUDS
-from provision.rehearsal.machines import Machine
-from provision.rehearsal.vocabulary import Fault, Json
-from provision.rehearsal.wire import Answer, Rejection, Reply, Request, json_reply
-from provision.rehearsal.world import World, has_key
+from trainrig.inventories.providers import CLOUDS
+from trainrig.provision.rehearsal.machines import Machine
+from trainrig.provision.rehearsal.vocabulary import Fault, Json
+from trainrig.provision.rehearsal.wire import Answer, Rejection, Reply, Request, json_reply
+from trainrig.provision.rehearsal.world import World, has_key
 
 
 class Control:

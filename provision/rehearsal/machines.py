@@ -9,11 +9,11 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from provision.errors import NotYet
-from provision.folders import remove_folder
-from provision.loopback.hosts import start_host, stop_host
-from provision.loopback.keys import generate_key, public_line
-from provision.rehearsal.user_data import BootSettings
+from trainrig.provision.errors import NotYet
+from trainrig.provision.folders import remove_folder
+from trainrig.provision.loopback.hosts import start_host, stop_host
+from trainrig.provision.loopback.keys import generate_key, public_line
+from trainrig.provision.rehearsal.user_data import BootSettings
 
 
 @dataclass

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from importlib import import_module
 
-from provision.rehearsal.machines import Machine
-from provision.rehearsal.wire import Reply, Request
+from trainrig.provision.rehearsal.machines import Machine
+from trainrig.provision.rehearsal.wire import Reply, Request
 
 _TOKEN = "rehearsal"
 

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from functools import cache
 from typing import Any
 
-from provision.rehearsal.wire import Reply
+from trainrig.provision.rehearsal.wire import Reply
 
 _LOADING = threading.Lock()
 

@@ -16,9 +16,9 @@ from typing import IO
 
 import psutil
 
-from inventories.files import file_lock
-from provision import ledger
-from provision.errors import ProvisionError
+from trainrig.inventories.files import file_lock
+from trainrig.provision import ledger
+from trainrig.provision.errors import ProvisionError
 
 _ROOT = Path(__file__).parents[2]
 _TIMEOUT_SECONDS = 120

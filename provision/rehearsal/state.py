@@ -14,10 +14,10 @@ from fnmatch import fnmatchcase
 from itertools import count
 from pathlib import Path
 
-from provision.rehearsal.machines import Machine, Worker
-from provision.rehearsal.user_data import read_user_data
-from provision.rehearsal.vocabulary import AccountResource, Call, Fault, FaultKind, Json, Settings
-from provision.rehearsal.wire import Rejection, Reply, Request
+from trainrig.provision.rehearsal.machines import Machine, Worker
+from trainrig.provision.rehearsal.user_data import read_user_data
+from trainrig.provision.rehearsal.vocabulary import AccountResource, Call, Fault, FaultKind, Json, Settings
+from trainrig.provision.rehearsal.wire import Rejection, Reply, Request
 
 # How long a resource stays in a state such as "pending". It is long enough for callers to meet it.
 TRANSITION = 0.12

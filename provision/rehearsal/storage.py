@@ -14,9 +14,9 @@ import urllib.request
 from pathlib import Path
 from typing import Any
 
-from provision.rehearsal import storage_gcs, storage_oss
-from provision.rehearsal.moto_apps import ask_moto
-from provision.rehearsal.wire import Reply, Request
+from trainrig.provision.rehearsal import storage_gcs, storage_oss
+from trainrig.provision.rehearsal.moto_apps import ask_moto
+from trainrig.provision.rehearsal.wire import Reply, Request
 
 REGION = "us-east-1"
 _ACCOUNT = "123456789012"

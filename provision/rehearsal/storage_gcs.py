@@ -13,8 +13,8 @@ import secrets
 import time
 from typing import Any
 
-from provision.rehearsal.storage_pages import page_of
-from provision.rehearsal.wire import Reply, Request, json_reply
+from trainrig.provision.rehearsal.storage_pages import page_of
+from trainrig.provision.rehearsal.wire import Reply, Request, json_reply
 
 _ROUTE = re.compile(
     r"(?:/_gcs/(?P<key>\w+))?(?:/upload|/download)?/storage/v1/b/(?P<bucket>[^/]+)(?P<objects>/o(?:/(?P<name>.+))?)?",

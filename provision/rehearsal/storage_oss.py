@@ -13,8 +13,8 @@ from dataclasses import replace
 from typing import Any
 from urllib.parse import quote, urlsplit
 
-from provision.rehearsal.storage_pages import page_of
-from provision.rehearsal.wire import Reply, Request, json_reply
+from trainrig.provision.rehearsal.storage_pages import page_of
+from trainrig.provision.rehearsal.wire import Reply, Request, json_reply
 
 ROLE_PATH = "/latest/meta-data/ram/security-credentials/"
 DEFAULT_REGION = "ap-southeast-1"

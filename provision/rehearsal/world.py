@@ -11,11 +11,11 @@ from email.utils import formatdate
 from importlib import import_module
 from pathlib import Path
 
-from inventories.providers import CLOUDS
-from provision.rehearsal import metadata, storage, storage_oss
-from provision.rehearsal.state import Account, SharedState
-from provision.rehearsal.vocabulary import AccountResource, Call, Settings
-from provision.rehearsal.wire import Answer, Rejection, Reply, Request
+from trainrig.inventories.providers import CLOUDS
+from trainrig.provision.rehearsal import metadata, storage, storage_oss
+from trainrig.provision.rehearsal.state import Account, SharedState
+from trainrig.provision.rehearsal.vocabulary import AccountResource, Call, Settings
+from trainrig.provision.rehearsal.wire import Answer, Rejection, Reply, Request
 
 _CALLS_KEPT = 5000
 _SILENCES: dict[str, Answer] = {

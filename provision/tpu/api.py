@@ -16,11 +16,11 @@ from google.auth import exceptions as auth_exceptions
 from google.auth.transport.requests import AuthorizedSession
 from google.oauth2.credentials import Credentials
 
-from provision.errors import LoginExpired, ProvisionError, TryAgain, Unreachable
-from provision.provider import Access
-from provision.sessions import Session
-from provision.tpu.errors import LOGIN, classify_error
-from provision.web import is_loopback
+from trainrig.provision.errors import LoginExpired, ProvisionError, TryAgain, Unreachable
+from trainrig.provision.provider import Access
+from trainrig.provision.sessions import Session
+from trainrig.provision.tpu.errors import LOGIN, classify_error
+from trainrig.provision.web import is_loopback
 
 Json = dict[str, Any]
 TIMEOUT = 40

@@ -5,13 +5,13 @@ from __future__ import annotations
 import math
 import re
 
-from inventories.errors import did_you_mean
-from inventories.schema import Machines
-from inventories.vocabulary import Accelerator, Report
-from provision.errors import Denied, ProvisionError
-from provision.offers import Offer, data_capacity, wanted_markets
-from provision.provider import Check
-from provision.tpu.api import Api
+from trainrig.inventories.errors import did_you_mean
+from trainrig.inventories.schema import Machines
+from trainrig.inventories.vocabulary import Accelerator, Report
+from trainrig.provision.errors import Denied, ProvisionError
+from trainrig.provision.offers import Offer, data_capacity, wanted_markets
+from trainrig.provision.provider import Check
+from trainrig.provision.tpu.api import Api
 
 _DEFAULT_TYPE = "v5litepod-8"
 _BOOT_DISK_GIB = 100

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from provision import errors
+from trainrig.provision import errors
 
 LOGIN = "gcloud auth application-default login"
 # An operation reports gRPC codes.

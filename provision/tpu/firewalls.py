@@ -6,11 +6,11 @@ import json
 from collections.abc import Mapping
 from functools import partial
 
-from provision.errors import AlreadyExists, Denied, NotYet, ProvisionError, TryAgain
-from provision.provider import LaunchRequest
-from provision.resources import Resource, has_tags
-from provision.tpu.api import Api, Json
-from provision.tpu.errors import classify_error
+from trainrig.provision.errors import AlreadyExists, Denied, NotYet, ProvisionError, TryAgain
+from trainrig.provision.provider import LaunchRequest
+from trainrig.provision.resources import Resource, has_tags
+from trainrig.provision.tpu.api import Api, Json
+from trainrig.provision.tpu.errors import classify_error
 
 _SSH = [{"IPProtocol": "tcp", "ports": ["22"]}]
 

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from inventories.schema import Inventory
-from provision.errors import AlreadyExists
-from provision.provider import LaunchRequest, Placement
-from provision.tpu.api import Api, Json
-from provision.tpu.errors import failed_operation
+from trainrig.inventories.schema import Inventory
+from trainrig.provision.errors import AlreadyExists
+from trainrig.provision.provider import LaunchRequest, Placement
+from trainrig.provision.tpu.api import Api, Json
+from trainrig.provision.tpu.errors import failed_operation
 
 USER = "trainrig"
 

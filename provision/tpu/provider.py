@@ -5,17 +5,26 @@ from __future__ import annotations
 from collections.abc import Mapping
 from functools import cached_property
 
-from inventories.durations import format_duration
-from inventories.schema import Inventory
-from inventories.vocabulary import Report
-from provision.errors import Denied, ProvisionError, Refused
-from provision.offers import Offer, wanted_regions
-from provision.provider import Access, Account, Check, Cloud, LaunchRequest, Placement, PlanSummary, Traits
-from provision.resources import OWNER_TAG, Resource
-from provision.settings import TagRules, check_tags, refuse_keys
-from provision.tpu import catalogue, firewalls, nodes, resources
-from provision.tpu.api import Api
-from provision.web import clock_offset
+from trainrig.inventories.durations import format_duration
+from trainrig.inventories.schema import Inventory
+from trainrig.inventories.vocabulary import Report
+from trainrig.provision.errors import Denied, ProvisionError, Refused
+from trainrig.provision.offers import Offer, wanted_regions
+from trainrig.provision.provider import (
+    Access,
+    Account,
+    Check,
+    Cloud,
+    LaunchRequest,
+    Placement,
+    PlanSummary,
+    Traits,
+)
+from trainrig.provision.resources import OWNER_TAG, Resource
+from trainrig.provision.settings import TagRules, check_tags, refuse_keys
+from trainrig.provision.tpu import catalogue, firewalls, nodes, resources
+from trainrig.provision.tpu.api import Api
+from trainrig.provision.web import clock_offset
 
 _TAGS = TagRules(
     59, r"[a-z][a-z0-9_-]{0,62}", r"[a-z0-9_-]{0,63}", "up to 63 lower-case letters, digits, '_' and '-'"

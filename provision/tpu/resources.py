@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import replace
 
-from provision.errors import AlreadyGone, Denied, NotYet, Refused
-from provision.resources import Endpoint, Resource, State, epoch_seconds, has_tags
-from provision.tpu.api import Api, Json
-from provision.tpu.catalogue import region_of
+from trainrig.provision.errors import AlreadyGone, Denied, NotYet, Refused
+from trainrig.provision.resources import Endpoint, Resource, State, epoch_seconds, has_tags
+from trainrig.provision.tpu.api import Api, Json
+from trainrig.provision.tpu.catalogue import region_of
 
 _NODE_STATES: dict[str, State] = {
     "READY": "running",

@@ -8,7 +8,7 @@ import subprocess
 from collections.abc import Sequence
 from pathlib import Path
 
-from remote.errors import RemoteError
+from trainrig.remote.errors import RemoteError
 
 Settings = dict[str, list[str]]
 """The values of each keyword, which is in lower case."""

@@ -26,12 +26,12 @@ import fabric
 import paramiko
 from paramiko.ssh_exception import IncompatiblePeer
 
-from inventories.vocabulary import Host
-from remote.errors import LoginRefused, Unreachable
-from remote.ssh import multiplexing, openssh
-from remote.ssh.host_keys import Verifier, key_line, known_keys
-from remote.ssh.login import KeyLogin, LoginCutShort
-from remote.ssh.route import Route, SshOptions, find_route
+from trainrig.inventories.vocabulary import Host
+from trainrig.remote.errors import LoginRefused, Unreachable
+from trainrig.remote.ssh import multiplexing, openssh
+from trainrig.remote.ssh.host_keys import Verifier, key_line, known_keys
+from trainrig.remote.ssh.login import KeyLogin, LoginCutShort
+from trainrig.remote.ssh.route import Route, SshOptions, find_route
 
 # Without a handler, Paramiko prints a traceback for each connection that fails.
 logging.getLogger("paramiko").addHandler(logging.NullHandler())

@@ -8,9 +8,9 @@ from typing import Any
 import fabric
 import paramiko
 
-from inventories.vocabulary import Host
-from remote.ssh.host_keys import Verifier
-from remote.ssh.route import SshOptions, find_route
+from trainrig.inventories.vocabulary import Host
+from trainrig.remote.ssh.host_keys import Verifier
+from trainrig.remote.ssh.route import SshOptions, find_route
 
 _open_unchecked = fabric.Connection.open
 

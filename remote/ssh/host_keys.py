@@ -12,9 +12,9 @@ from pathlib import Path
 
 import paramiko
 
-from remote.errors import HostKeyRefused
-from remote.ssh.masters import prompt_lock
-from remote.ssh.route import Route
+from trainrig.remote.errors import HostKeyRefused
+from trainrig.remote.ssh.masters import prompt_lock
+from trainrig.remote.ssh.route import Route
 
 _ACCEPTS_NEW = ("accept-new", "no", "off", "false")
 

@@ -15,8 +15,8 @@ from cryptography.exceptions import UnsupportedAlgorithm
 from paramiko.agent import AgentSSH
 from paramiko.pkey import UnknownKeyType
 
-from remote.errors import LoginRefused
-from remote.ssh.route import Route
+from trainrig.remote.errors import LoginRefused
+from trainrig.remote.ssh.route import Route
 
 _loading = threading.Lock()
 

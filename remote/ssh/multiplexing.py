@@ -14,7 +14,7 @@ from contextlib import ExitStack
 import paramiko
 from paramiko.packet import Packetizer
 
-from remote.ssh.masters import request
+from trainrig.remote.ssh.masters import request
 
 _PROXY, _PROXY_GRANTED = 0x1000000F, 0x8000000F
 

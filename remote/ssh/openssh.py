@@ -10,11 +10,11 @@ import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from remote.errors import HostKeyRefused, LoginRefused, RemoteError, Unreachable
-from remote.ssh.config import account_folder
-from remote.ssh.host_keys import strictness
-from remote.ssh.masters import prompt_lock
-from remote.ssh.route import Route
+from trainrig.remote.errors import HostKeyRefused, LoginRefused, RemoteError, Unreachable
+from trainrig.remote.ssh.config import account_folder
+from trainrig.remote.ssh.host_keys import strictness
+from trainrig.remote.ssh.masters import prompt_lock
+from trainrig.remote.ssh.route import Route
 
 _PINNED_ALIAS = "trainrig-host"
 _BATCH = "-oBatchMode=yes"

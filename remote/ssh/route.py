@@ -11,10 +11,10 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from inventories.vocabulary import Host
-from remote.errors import RemoteError
-from remote.ssh.config import Settings, account_folder, config_arguments, resolve
-from remote.ssh.masters import Masters
+from trainrig.inventories.vocabulary import Host
+from trainrig.remote.errors import RemoteError
+from trainrig.remote.ssh.config import Settings, account_folder, config_arguments, resolve
+from trainrig.remote.ssh.masters import Masters
 
 _DESTINATION = re.compile(
     r"(?:ssh://)?(?:(?P<user>[^\s'\"`$;|&<>()]+)@)?"

@@ -8,13 +8,13 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from remote.agent import snapshots
-from remote.agent.files import remove_path, size_of
-from remote.agent.restored import set_attributes
-from remote.progress import Progress
+from trainrig.remote.agent import snapshots
+from trainrig.remote.agent.files import remove_path, size_of
+from trainrig.remote.agent.restored import set_attributes
+from trainrig.remote.progress import Progress
 
 if TYPE_CHECKING:
-    from remote.session import Frame, Json, Session
+    from trainrig.remote.session import Frame, Json, Session
 
     Held = Callable[[str], tuple[str, Json]]
     """Where a path lies in the copy, and its entry there. A log that has grown is added to in place."""

@@ -4,22 +4,22 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from remote.agent.files import mtime_of, size_of
-from remote.progress import Progress, no_progress
+from trainrig.remote.agent.files import mtime_of, size_of
+from trainrig.remote.progress import Progress, no_progress
 
 if TYPE_CHECKING:
-    from remote.agent.journal import Changes
-    from remote.buckets.bucket import Bucket
-    from remote.buckets.manifest import Manifest
-    from remote.session import Json
-    from remote.sync.snapshots import SnapshotCopy
+    from trainrig.remote.agent.journal import Changes
+    from trainrig.remote.buckets.bucket import Bucket
+    from trainrig.remote.buckets.manifest import Manifest
+    from trainrig.remote.session import Json
+    from trainrig.remote.sync.snapshots import SnapshotCopy
 
 
 def take_manifest(
     copy: SnapshotCopy, bucket: Bucket, manifest: Manifest, progress: Progress = no_progress
 ) -> int:
     """The newer of the two snapshots wins, and the longer of two logs. Returns the bytes that it took."""
-    from remote.buckets.manifest import download
+    from trainrig.remote.buckets.manifest import download
 
     sizes: list[int] = []
 

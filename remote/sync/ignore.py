@@ -8,8 +8,8 @@ import subprocess
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from inventories.encoding import decode_text
-from remote.sync.patterns import Rules
+from trainrig.inventories.encoding import decode_text
+from trainrig.remote.sync.patterns import Rules
 
 _NEVER_NAMED = {b".git", b".venv"}
 _UTF16_MARKS = (b"\xff\xfe", b"\xfe\xff")

@@ -9,18 +9,18 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from inventories.files import file_lock, write_atomically
-from remote.agent import outputs
-from remote.agent.files import file_digest, local_name, make_room
-from remote.agent.records import read_record
-from remote.agent.transfer import Receiver
-from remote.errors import RemoteError
-from remote.progress import Progress, no_progress
+from trainrig.inventories.files import file_lock, write_atomically
+from trainrig.remote.agent import outputs
+from trainrig.remote.agent.files import file_digest, local_name, make_room
+from trainrig.remote.agent.records import read_record
+from trainrig.remote.agent.transfer import Receiver
+from trainrig.remote.errors import RemoteError
+from trainrig.remote.progress import Progress, no_progress
 
 if TYPE_CHECKING:
-    from remote.agent.protocol import OutputListing
-    from remote.agent.transfer import Staged
-    from remote.session import Frame, Session
+    from trainrig.remote.agent.protocol import OutputListing
+    from trainrig.remote.agent.transfer import Staged
+    from trainrig.remote.session import Frame, Session
 
 FORMAT = 1
 FINAL_ROUNDS = 3

@@ -6,13 +6,13 @@ import threading
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
-from remote.agent import trees
-from remote.agent.files import size_of
-from remote.agent.transfer import Outgoing, pack
-from remote.errors import RemoteError
-from remote.progress import Progress, no_progress
-from remote.session import Frame, Session
-from remote.sync.tree import Tree
+from trainrig.remote.agent import trees
+from trainrig.remote.agent.files import size_of
+from trainrig.remote.agent.transfer import Outgoing, pack
+from trainrig.remote.errors import RemoteError
+from trainrig.remote.progress import Progress, no_progress
+from trainrig.remote.session import Frame, Session
+from trainrig.remote.sync.tree import Tree
 
 UNKNOWN = "unknown"
 _SHARED_BYTES = 8 << 20

@@ -20,9 +20,9 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from inventories.files import write_atomically
-from remote.agent import snapshots
-from remote.agent.files import (
+from trainrig.inventories.files import write_atomically
+from trainrig.remote.agent import snapshots
+from trainrig.remote.agent.files import (
     file_stat,
     host_name,
     link_or_copy,
@@ -34,19 +34,19 @@ from remote.agent.files import (
     size_of,
     walk,
 )
-from remote.agent.journal import PREVIOUS, Journal, has_content, in_snapshot, is_same
-from remote.agent.records import read_record
-from remote.agent.restored import NOTES, notes_for
-from remote.agent.transfer import Outgoing
-from remote.errors import RemoteError
-from remote.progress import Progress, no_progress
-from remote.sync.download import Download
-from remote.sync.mirror import FINAL_ROUNDS, holds, locked_copy
-from remote.sync.tree import Tree, source_stat
+from trainrig.remote.agent.journal import PREVIOUS, Journal, has_content, in_snapshot, is_same
+from trainrig.remote.agent.records import read_record
+from trainrig.remote.agent.restored import NOTES, notes_for
+from trainrig.remote.agent.transfer import Outgoing
+from trainrig.remote.errors import RemoteError
+from trainrig.remote.progress import Progress, no_progress
+from trainrig.remote.sync.download import Download
+from trainrig.remote.sync.mirror import FINAL_ROUNDS, holds, locked_copy
+from trainrig.remote.sync.tree import Tree, source_stat
 
 if TYPE_CHECKING:
-    from remote.agent.journal import Changes
-    from remote.session import Json, Session
+    from trainrig.remote.agent.journal import Changes
+    from trainrig.remote.session import Json, Session
 
     Fetch = Callable[[dict[str, Json]], dict[str, str]]
     """Stages the content of these entries, and returns the staged file of each that is not a grown log."""

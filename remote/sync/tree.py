@@ -9,11 +9,11 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 
-from remote.agent.files import inner_link, size_of
-from remote.agent.transfer import Outgoing
-from remote.errors import RemoteError
-from remote.sync.ignore import Ignore, missing_submodules, project_rules
-from remote.sync.patterns import Rules
+from trainrig.remote.agent.files import inner_link, size_of
+from trainrig.remote.agent.transfer import Outgoing
+from trainrig.remote.errors import RemoteError
+from trainrig.remote.sync.ignore import Ignore, missing_submodules, project_rules
+from trainrig.remote.sync.patterns import Rules
 
 FOLDER = "0:0:folder"
 

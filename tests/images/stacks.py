@@ -5,9 +5,9 @@ import subprocess
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from images.stack import Target, expected_target, resolve_stack
-from inventories.schema import Inventory
-from inventories.vocabulary import Accelerator, HostFacts
+from trainrig.images.stack import Target, expected_target, resolve_stack
+from trainrig.inventories.schema import Inventory
+from trainrig.inventories.vocabulary import Accelerator, HostFacts
 
 
 def stack_for(target, requirements=None, *, job=None, provider="aws", **request):

@@ -8,11 +8,11 @@ from http.server import SimpleHTTPRequestHandler
 
 import pytest
 
-from images.boot import boot_script
-from inventories.boot import BootRequest
 from tests.images.packages import serving
 from tests.images.stacks import rented, stack_for
 from tests.images.stand_in_machine import StandInMachine
+from trainrig.images.boot import boot_script
+from trainrig.inventories.boot import BootRequest
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="these steps run only on Linux")
 

@@ -4,9 +4,9 @@ from dataclasses import replace
 
 import pytest
 
-from images.stack import StackError
-from inventories.vocabulary import Accelerator, Gpu
 from tests.images.stacks import Sandbox, own_machine, rented, stack_for
+from trainrig.images.stack import StackError
+from trainrig.inventories.vocabulary import Accelerator, Gpu
 
 A100 = Gpu("20b0", "NVIDIA A100-SXM4-40GB", "8.0", "GPU-a1", 40960)
 OTHER_A100 = replace(A100, uuid="GPU-a2")

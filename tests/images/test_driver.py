@@ -5,10 +5,10 @@ from dataclasses import replace
 
 import pytest
 
-from images.stack import driver_question
-from inventories.vocabulary import Gpu
 from tests.images.stacks import own_machine, rented, stack_for
 from tests.images.stand_in_machine import StandInMachine
+from trainrig.images.stack import driver_question
+from trainrig.inventories.vocabulary import Gpu
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="these steps run only on Linux")
 

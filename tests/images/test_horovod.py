@@ -6,10 +6,10 @@ from pathlib import Path
 
 import pytest
 
-from images import matrix
-from inventories.vocabulary import Gpu
 from tests.images.stacks import own_machine, stack_for
 from tests.images.stand_in_machine import StandInMachine
+from trainrig.images import matrix
+from trainrig.inventories.vocabulary import Gpu
 
 pytestmark = [
     pytest.mark.skipif(sys.platform != "linux", reason="these steps run only on Linux"),

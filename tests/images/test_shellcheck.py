@@ -9,13 +9,13 @@ from pathlib import Path
 
 import pytest
 
-import images
-from images import rendering
-from images.boot import boot_script
-from images.generalise import generalise_script
-from inventories.boot import BootRequest
-from inventories.vocabulary import Gpu
 from tests.images.stacks import own_machine, rented, stack_for
+from trainrig import images
+from trainrig.images import rendering
+from trainrig.images.boot import boot_script
+from trainrig.images.generalise import generalise_script
+from trainrig.inventories.boot import BootRequest
+from trainrig.inventories.vocabulary import Gpu
 
 TEMPLATES = Path(images.__file__).parent / "templates"
 MIRRORS = {name: f"https://mirror.example/{name}" for name in ("apt", "pypi", "nvidia", "python")}

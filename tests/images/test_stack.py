@@ -6,12 +6,12 @@ from dataclasses import replace
 import pytest
 from packaging.requirements import Requirement
 
-from images import matrix
-from images.cards import PCI_FAMILIES, PCI_MODELS, card_found, card_named
-from images.locks import FOLDER, read_lock
-from images.stack import StackError, Target, expected_target
-from inventories.vocabulary import Accelerator, Gpu, HostFacts
 from tests.images.stacks import own_machine, rented, stack_for, step_of
+from trainrig.images import matrix
+from trainrig.images.cards import PCI_FAMILIES, PCI_MODELS, card_found, card_named
+from trainrig.images.locks import FOLDER, read_lock
+from trainrig.images.stack import StackError, Target, expected_target
+from trainrig.inventories.vocabulary import Accelerator, Gpu, HostFacts
 
 MAC = Target(HostFacts("Darwin", "arm64", "macos", "15.1", "3.13"), user_space=True)
 

@@ -9,9 +9,9 @@ from pathlib import Path
 
 import pytest
 
-import images
 from tests.images.packages import TOKEN, commit_source, serving, write_source, write_wheel
 from tests.images.stacks import Sandbox, stack_for, step_of, this_machine
+from trainrig import images
 
 
 @pytest.fixture(scope="module")

@@ -5,9 +5,9 @@ import pytest
 from jsonschema import Draft7Validator
 from ruamel.yaml import YAML
 
-from inventories.errors import InventoryError
-from inventories.json_schema import DESCRIPTIONS, json_schema
-from inventories.loader import parse_inventory
+from trainrig.inventories.errors import InventoryError
+from trainrig.inventories.json_schema import DESCRIPTIONS, json_schema
+from trainrig.inventories.loader import parse_inventory
 
 ROOT = Path(__file__).parents[2]
 VALIDATOR = Draft7Validator(json.loads(json.dumps(json_schema())))

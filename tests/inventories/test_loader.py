@@ -5,10 +5,16 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from inventories.durations import format_duration, parse_duration
-from inventories.errors import InventoryError
-from inventories.loader import MAX_BYTES, cluster_name, find_inventory, load_inventory, parse_inventory
-from inventories.schema import PROVIDERS
+from trainrig.inventories.durations import format_duration, parse_duration
+from trainrig.inventories.errors import InventoryError
+from trainrig.inventories.loader import (
+    MAX_BYTES,
+    cluster_name,
+    find_inventory,
+    load_inventory,
+    parse_inventory,
+)
+from trainrig.inventories.schema import PROVIDERS
 
 SAMPLE = "provider: aws\nmachines:\n  count: 2\njob:\n  env: {CITY: Zürich}\n"
 

@@ -5,9 +5,9 @@ from pathlib import Path
 
 import pytest
 
-from inventories.errors import InventoryError
-from inventories.loader import load_inventory, parse_inventory
-from inventories.overrides import as_json, format_override, parse_override
+from trainrig.inventories.errors import InventoryError
+from trainrig.inventories.loader import load_inventory, parse_inventory
+from trainrig.inventories.overrides import as_json, format_override, parse_override
 
 FILE = """provider: aws
 machines: {type: g5.xlarge, regions: [us-east-1], count: 3, tags: &shared {A: b}}

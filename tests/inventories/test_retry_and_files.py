@@ -3,8 +3,8 @@ import stat
 
 import pytest
 
-from inventories.files import file_lock, write_atomically
-from inventories.retry import Backoff, retry
+from trainrig.inventories.files import file_lock, write_atomically
+from trainrig.inventories.retry import Backoff, retry
 
 
 def failing(*errors):

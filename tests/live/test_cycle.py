@@ -12,9 +12,9 @@ from pathlib import Path
 
 import pytest
 
-import inventories
-from inventories.loader import load_inventory
-from inventories.schema import CLOUDS
+from trainrig import inventories
+from trainrig.inventories.loader import load_inventory
+from trainrig.inventories.schema import CLOUDS
 
 pytestmark = [pytest.mark.live, pytest.mark.timeout(3600)]
 

@@ -3,8 +3,8 @@ from pathlib import Path
 
 import pytest
 
-from provision import client
 from tests.support.rehearsal import cloud, stand_in_folder  # noqa: F401
+from trainrig.provision import client
 
 DOCS = Path(__file__).parents[2] / "docs"
 

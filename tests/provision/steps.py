@@ -7,11 +7,11 @@ from pathlib import Path
 import paramiko
 import pytest
 
-from images.boot import render_boot
-from inventories.schema import CLOUDS, Inventory
-from provision import ledger
-from provision.launching import launch
-from provision.planning import plan
+from trainrig.images.boot import render_boot
+from trainrig.inventories.schema import CLOUDS, Inventory
+from trainrig.provision import ledger
+from trainrig.provision.launching import launch
+from trainrig.provision.planning import plan
 
 MACHINES = {
     "local": {},

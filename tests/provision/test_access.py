@@ -9,21 +9,21 @@ from pathlib import Path
 
 import pytest
 
-from inventories.schema import Inventory
-from provision import ledger, web
-from provision.client import connect
-from provision.errors import LoginExpired, NoOffers, ProvisionError
-from provision.ingress import _caller_address
-from provision.launching import launch
-from provision.planning import plan
-from provision.teardown import teardown
 from tests.provision.steps import assert_nothing_left, inventory, launches, on_clouds, quiet, up
+from trainrig.inventories.schema import Inventory
+from trainrig.provision import ledger, web
+from trainrig.provision.client import connect
+from trainrig.provision.errors import LoginExpired, NoOffers, ProvisionError
+from trainrig.provision.ingress import _caller_address
+from trainrig.provision.launching import launch
+from trainrig.provision.planning import plan
+from trainrig.provision.teardown import teardown
 
 # In a process of its own, since the SDKs read some variables as they are imported.
 CONNECT = """
 import sys
-from provision.errors import LoginExpired
-from provision.client import connect
+from trainrig.provision.errors import LoginExpired
+from trainrig.provision.client import connect
 from tests.provision.steps import inventory
 
 for provider in ("aws", "alibaba", "tpu"):

@@ -1,11 +1,11 @@
 import pytest
 
-from images.boot import render_boot
-from provision.baking import bake, delete_image, list_images
-from provision.errors import ProvisionError, Remains
-from provision.launching import launch
-from provision.teardown import teardown
 from tests.provision.steps import assert_nothing_left, ids, inventory, launches, planned, quiet, up
+from trainrig.images.boot import render_boot
+from trainrig.provision.baking import bake, delete_image, list_images
+from trainrig.provision.errors import ProvisionError, Remains
+from trainrig.provision.launching import launch
+from trainrig.provision.teardown import teardown
 
 on_bakers = pytest.mark.parametrize("provider", ["aws", "alibaba"])
 

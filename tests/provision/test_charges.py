@@ -4,14 +4,14 @@ from dataclasses import replace
 
 import pytest
 
-from provision import ledger
-from provision.charges import average_price, settle
-from provision.cluster import Rental
-from provision.deadlines import extend
-from provision.errors import OverLimit
-from provision.offers import Offer
-from provision.traffic import copy_interval, list_price
 from tests.provision.steps import on_clouds, planned, up
+from trainrig.provision import ledger
+from trainrig.provision.charges import average_price, settle
+from trainrig.provision.cluster import Rental
+from trainrig.provision.deadlines import extend
+from trainrig.provision.errors import OverLimit
+from trainrig.provision.offers import Offer
+from trainrig.provision.traffic import copy_interval, list_price
 
 HOUR = 3600
 SPOT = Offer("type", "region", "zone", "spot", price=1, ceiling=3)

@@ -4,13 +4,13 @@ from contextlib import contextmanager
 
 import pytest
 
-from provision import ledger, ownership
-from provision.baking import bake, list_images
-from provision.cleanup import delete_orphans, survey
-from provision.errors import WrongAccount
-from provision.provider import Account
 from tests.provision.steps import assert_nothing_left, ids, inventory, on_clouds, quiet, up
 from tests.support.rehearsal import eventually
+from trainrig.provision import ledger, ownership
+from trainrig.provision.baking import bake, list_images
+from trainrig.provision.cleanup import delete_orphans, survey
+from trainrig.provision.errors import WrongAccount
+from trainrig.provision.provider import Account
 
 
 @contextmanager

@@ -6,17 +6,6 @@ import stat
 import psutil
 import pytest
 
-from images.boot import render_boot
-from inventories.providers import REGISTRY
-from provision import ledger, ownership
-from provision.attempt import launch_request
-from provision.client import connect, connect_to
-from provision.errors import AlreadyGone, ProvisionError
-from provision.launching import launch
-from provision.provider import Baker, Cloud
-from provision.recovery import machine_states
-from provision.resources import CLUSTER_TAG, OWNER_TAG
-from provision.teardown import teardown
 from tests.provision.steps import (
     MACHINES,
     TWO_HOSTS,
@@ -27,6 +16,17 @@ from tests.provision.steps import (
     run_on,
     up,
 )
+from trainrig.images.boot import render_boot
+from trainrig.inventories.providers import REGISTRY
+from trainrig.provision import ledger, ownership
+from trainrig.provision.attempt import launch_request
+from trainrig.provision.client import connect, connect_to
+from trainrig.provision.errors import AlreadyGone, ProvisionError
+from trainrig.provision.launching import launch
+from trainrig.provision.provider import Baker, Cloud
+from trainrig.provision.recovery import machine_states
+from trainrig.provision.resources import CLUSTER_TAG, OWNER_TAG
+from trainrig.provision.teardown import teardown
 
 pytestmark = pytest.mark.parametrize("provider", MACHINES)
 

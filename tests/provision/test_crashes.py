@@ -19,13 +19,13 @@ from pathlib import Path
 
 import pytest
 
-from provision import ledger
-from provision.cleanup import delete_orphans, survey
-from provision.client import connect
-from provision.provider import LaunchRequest
-from provision.teardown import teardown
 from tests.provision.steps import inventory, planned, quiet, up
 from tests.support.rehearsal import eventually
+from trainrig.provision import ledger
+from trainrig.provision.cleanup import delete_orphans, survey
+from trainrig.provision.client import connect
+from trainrig.provision.provider import LaunchRequest
+from trainrig.provision.teardown import teardown
 
 LATE = 0.5
 

@@ -5,15 +5,15 @@ import shutil
 
 import pytest
 
-from provision import errors, ledger
-from provision.alibaba.errors import classify_error as alibaba
-from provision.aws.errors import classify_error as aws
-from provision.cleanup import delete_orphans, survey
-from provision.doctor import doctor
-from provision.teardown import teardown
-from provision.tpu.errors import classify_error as google
-from provision.tpu.errors import failed_operation
 from tests.provision.steps import assert_nothing_left, inventory, quiet, up
+from trainrig.provision import errors, ledger
+from trainrig.provision.alibaba.errors import classify_error as alibaba
+from trainrig.provision.aws.errors import classify_error as aws
+from trainrig.provision.cleanup import delete_orphans, survey
+from trainrig.provision.doctor import doctor
+from trainrig.provision.teardown import teardown
+from trainrig.provision.tpu.errors import classify_error as google
+from trainrig.provision.tpu.errors import failed_operation
 
 
 @pytest.mark.parametrize(

@@ -2,12 +2,12 @@
 
 import pytest
 
-from images.boot import render_boot
-from provision import ledger
-from provision.errors import LoginExpired, NoOffers, OutOfCapacity, Remains
-from provision.launching import launch
-from provision.teardown import teardown
 from tests.provision.steps import assert_nothing_left, launches, on_clouds, planned, quiet, up
+from trainrig.images.boot import render_boot
+from trainrig.provision import ledger
+from trainrig.provision.errors import LoginExpired, NoOffers, OutOfCapacity, Remains
+from trainrig.provision.launching import launch
+from trainrig.provision.teardown import teardown
 
 CODES = {
     "aws": {"quota": "MaxSpotInstanceCountExceeded", "denied": "UnauthorizedOperation", "balance": "Blocked"},

@@ -5,14 +5,14 @@ from datetime import datetime
 
 import pytest
 
-from images.boot import render_boot
-from provision import ledger
-from provision.deadlines import extend
-from provision.errors import OverLimit, ProvisionError
-from provision.ingress import refresh_ingress
-from provision.recovery import machine_states, relaunch
 from tests.provision.steps import on_clouds, planned, quiet, ssh_sources, up
 from tests.support.rehearsal import eventually
+from trainrig.images.boot import render_boot
+from trainrig.provision import ledger
+from trainrig.provision.deadlines import extend
+from trainrig.provision.errors import OverLimit, ProvisionError
+from trainrig.provision.ingress import refresh_ingress
+from trainrig.provision.recovery import machine_states, relaunch
 
 
 def release_time(cloud):

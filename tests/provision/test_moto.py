@@ -6,12 +6,12 @@ import boto3
 import pytest
 from moto import mock_aws
 
-from provision.aws.provider import Aws
-from provision.errors import Refused
-from provision.offers import Offer
-from provision.provider import Access, LaunchRequest
-from provision.resources import DELETION_ORDER
 from tests.provision.steps import inventory
+from trainrig.provision.aws.provider import Aws
+from trainrig.provision.errors import Refused
+from trainrig.provision.offers import Offer
+from trainrig.provision.provider import Access, LaunchRequest
+from trainrig.provision.resources import DELETION_ORDER
 
 TAGS = {"trainrig-owner": "me", "trainrig-cluster": "c1"}
 

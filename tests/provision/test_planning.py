@@ -2,9 +2,9 @@
 
 import pytest
 
-from provision.doctor import doctor
-from provision.errors import NoOffers, OverLimit, ProvisionError
 from tests.provision.steps import inventory, on_clouds, planned
+from trainrig.provision.doctor import doctor
+from trainrig.provision.errors import NoOffers, OverLimit, ProvisionError
 
 
 def failures(provider, **settings):

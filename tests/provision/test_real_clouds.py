@@ -2,19 +2,19 @@
 
 import pytest
 
-from images.boot import render_boot
-from inventories.providers import REGISTRY
-from provision import ledger
-from provision.aws.api import Api
-from provision.baking import bake
-from provision.cleanup import delete_orphans, survey
-from provision.doctor import doctor
-from provision.errors import NoOffers, OutOfCapacity, TryAgain
-from provision.launching import launch
-from provision.recovery import machine_states, relaunch
-from provision.teardown import teardown
 from tests.provision.steps import assert_nothing_left, inventory, launches, on_clouds, planned, quiet, up
 from tests.support.rehearsal import eventually
+from trainrig.images.boot import render_boot
+from trainrig.inventories.providers import REGISTRY
+from trainrig.provision import ledger
+from trainrig.provision.aws.api import Api
+from trainrig.provision.baking import bake
+from trainrig.provision.cleanup import delete_orphans, survey
+from trainrig.provision.doctor import doctor
+from trainrig.provision.errors import NoOffers, OutOfCapacity, TryAgain
+from trainrig.provision.launching import launch
+from trainrig.provision.recovery import machine_states, relaunch
+from trainrig.provision.teardown import teardown
 
 ONE_MACHINES_QUOTA = {"aws": 4, "alibaba": 1, "tpu": 8}
 FIRST_DELETION = {"aws": "TerminateInstances", "alibaba": "DeleteInstance", "tpu": "DeleteNode"}

@@ -4,12 +4,14 @@ from dataclasses import replace
 
 import pytest
 
-from images.boot import render_boot
-from provision import ledger
-from provision.client import connect_to
-from provision.errors import GoingDown, OutOfCapacity, OverLimit, ProvisionError
-from provision.failover import take_first_available
-from provision.recovery import (
+from tests.provision.steps import TWO_HOSTS, assert_nothing_left, ids, on_clouds, quiet, up
+from tests.support.rehearsal import eventually
+from trainrig.images.boot import render_boot
+from trainrig.provision import ledger
+from trainrig.provision.client import connect_to
+from trainrig.provision.errors import GoingDown, OutOfCapacity, OverLimit, ProvisionError
+from trainrig.provision.failover import take_first_available
+from trainrig.provision.recovery import (
     begin_replacement,
     clear_retired,
     current_offers,
@@ -17,9 +19,7 @@ from provision.recovery import (
     relaunch,
     retire_machines,
 )
-from provision.teardown import teardown
-from tests.provision.steps import TWO_HOSTS, assert_nothing_left, ids, on_clouds, quiet, up
-from tests.support.rehearsal import eventually
+from trainrig.provision.teardown import teardown
 
 
 def states(cluster, **options):

@@ -5,14 +5,14 @@ import time
 
 import pytest
 
-from images.boot import render_boot
-from provision import ledger
-from provision.errors import OutOfCapacity, ProvisionError
-from provision.launching import launch
-from provision.rehearsal.client import StandIn
-from provision.teardown import teardown
 from tests.provision.steps import assert_nothing_left, launches, on_clouds, planned, quiet, ssh_sources, up
 from tests.support.rehearsal import eventually
+from trainrig.images.boot import render_boot
+from trainrig.provision import ledger
+from trainrig.provision.errors import OutOfCapacity, ProvisionError
+from trainrig.provision.launching import launch
+from trainrig.provision.rehearsal.client import StandIn
+from trainrig.provision.teardown import teardown
 
 COMPANY = {
     "aws": {"subnet": "subnet-0abc1234", "security_groups": ["sg-0abc1234"], "image": "ami-0abc1234"},

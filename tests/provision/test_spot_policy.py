@@ -10,7 +10,7 @@ import pytest
 
 from benchmarks import spot_replay
 from benchmarks.spot_market import HOUR, Job, Market, generate, least_costs, read_markets, replay
-from provision.spot_policy import Lease, Outlook, advise, cost_range
+from trainrig.provision.spot_policy import Lease, Outlook, advise, cost_range
 
 IDLE = Outlook(
     0,

@@ -12,21 +12,21 @@ import psutil
 import pytest
 from botocore.exceptions import ClientError
 
-from images.boot import render_boot
-from inventories.boot import BootRequest
-from provision.alibaba.api import Api as AlibabaApi
-from provision.aws.api import Api as AwsApi
-from provision.client import connect, connect_to
-from provision.errors import LoginExpired, NotYet, ProvisionError, Refused
-from provision.provider import Access
-from provision.rehearsal import client as rehearsal
-from provision.rehearsal.user_data import read_user_data
-from provision.tpu.api import Api as TpuApi
-from remote.agent.notices import has_notice
-from remote.launchers import notice_source
 from tests.images.stacks import rented, stack_for
 from tests.provision.steps import inventory, launches, on_clouds, run_on, up
 from tests.support.rehearsal import eventually
+from trainrig.images.boot import render_boot
+from trainrig.inventories.boot import BootRequest
+from trainrig.provision.alibaba.api import Api as AlibabaApi
+from trainrig.provision.aws.api import Api as AwsApi
+from trainrig.provision.client import connect, connect_to
+from trainrig.provision.errors import LoginExpired, NotYet, ProvisionError, Refused
+from trainrig.provision.provider import Access
+from trainrig.provision.rehearsal import client as rehearsal
+from trainrig.provision.rehearsal.user_data import read_user_data
+from trainrig.provision.tpu.api import Api as TpuApi
+from trainrig.remote.agent.notices import has_notice
+from trainrig.remote.launchers import notice_source
 
 
 @on_clouds
@@ -193,7 +193,7 @@ def test_it_serves_successive_commands_and_ends_after_the_last_down(own_stand_in
     running = rehearsal.running_stand_in()
     time.sleep(0.5)
     assert len(running.machines()) == 1
-    command("from provision import ledger, teardown; teardown.teardown(*ledger.clusters(), print)")
+    command("from trainrig.provision import ledger, teardown; teardown.teardown(*ledger.clusters(), print)")
     eventually(lambda: not running.is_running(), 10)
 
 

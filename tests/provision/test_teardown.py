@@ -5,14 +5,21 @@ from dataclasses import replace
 
 import pytest
 
-from images.boot import render_boot
-from provision import client, ledger
-from provision.errors import GoingDown, LoginExpired, ProvisionError, Remains, Unreachable, WrongAccount
-from provision.launching import launch
-from provision.teardown import teardown
-from provision.tpu.api import Api
 from tests.provision.steps import assert_nothing_left, ids, launches, on_clouds, planned, quiet, up
 from tests.support.rehearsal import eventually
+from trainrig.images.boot import render_boot
+from trainrig.provision import client, ledger
+from trainrig.provision.errors import (
+    GoingDown,
+    LoginExpired,
+    ProvisionError,
+    Remains,
+    Unreachable,
+    WrongAccount,
+)
+from trainrig.provision.launching import launch
+from trainrig.provision.teardown import teardown
+from trainrig.provision.tpu.api import Api
 
 
 @on_clouds

@@ -9,15 +9,15 @@ import os
 import sys
 import traceback
 
-import provision.alibaba.provider
-import provision.aws.provider
-import provision.rehearsal.client
-import provision.tpu.provider  # noqa: F401
-from provision import ledger
-from provision.aws.api import Api
-from provision.provider import Access
-from provision.teardown import teardown
+import trainrig.provision.alibaba.provider
+import trainrig.provision.aws.provider
+import trainrig.provision.rehearsal.client
+import trainrig.provision.tpu.provider  # noqa: F401
 from tests.provision.steps import quiet, up
+from trainrig.provision import ledger
+from trainrig.provision.aws.api import Api
+from trainrig.provision.provider import Access
+from trainrig.provision.teardown import teardown
 
 
 def obey(order):

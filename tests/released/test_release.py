@@ -9,10 +9,10 @@ from pathlib import Path
 import boto3
 import pytest
 
-from provision import ledger
 from tests.support import chain
 from tests.support.spot import CLOUDS
 from tests.trainer.runs import job, sample, signalled, train
+from trainrig.provision import ledger
 from trainrig.results.runs import RunFolder
 
 STORED = Path(__file__).with_name("8071493")

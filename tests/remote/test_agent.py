@@ -7,21 +7,21 @@ from pathlib import Path
 
 import pytest
 
-from inventories.vocabulary import Host, Step
-from remote.agent import gpus, jobs, limits, monitor, trees
-from remote.agent.network import interface_of
-from remote.agent.protocol import HostJob, PeerGroup, StackSpec
-from remote.agent.wire import dumps, loads
-from remote.errors import RemoteError
-from remote.host_info import gather_facts
-from remote.session import Session
-from remote.ssh.route import SshOptions
-from remote.sync.mirror import Mirror
-from remote.sync.push import compare, push
-from remote.sync.tree import Tree, scan_folder
-from remote.tasks import LogReader, run_steps
 from tests.support.cards import Cards
 from tests.support.rehearsal import eventually
+from trainrig.inventories.vocabulary import Host, Step
+from trainrig.remote.agent import gpus, jobs, limits, monitor, trees
+from trainrig.remote.agent.network import interface_of
+from trainrig.remote.agent.protocol import HostJob, PeerGroup, StackSpec
+from trainrig.remote.agent.wire import dumps, loads
+from trainrig.remote.errors import RemoteError
+from trainrig.remote.host_info import gather_facts
+from trainrig.remote.session import Session
+from trainrig.remote.ssh.route import SshOptions
+from trainrig.remote.sync.mirror import Mirror
+from trainrig.remote.sync.push import compare, push
+from trainrig.remote.sync.tree import Tree, scan_folder
+from trainrig.remote.tasks import LogReader, run_steps
 
 ROOT = Path(__file__).parents[2]
 NVIDIA_SMI = """#!/usr/bin/env python3

@@ -13,23 +13,23 @@ import boto3
 import pytest
 from gcp_storage_emulator.server import create_server
 
-from inventories.loader import parse_inventory
-from provision.rehearsal import storage_oss
-from provision.rehearsal.storage import Storage as Buckets
-from provision.rehearsal.wire import Reply, Server
-from remote.agent.changes import Scope
-from remote.agent.protocol import Storage, UploadOutput
-from remote.agent.recorder import Recorder
-from remote.agent.records import write_record
-from remote.buckets import datasets, upload
-from remote.buckets.bucket import AccessDenied, BucketError, BucketMissing, Endpoint
-from remote.buckets.clients import connect
-from remote.buckets.manifest import download, read_manifest
-from remote.buckets.oss import OssBucket
-from remote.errors import RemoteError
-from remote.storage import check_buckets, storage_for
-from remote.sync.from_bucket import take_manifest
-from remote.sync.snapshots import SnapshotCopy
+from trainrig.inventories.loader import parse_inventory
+from trainrig.provision.rehearsal import storage_oss
+from trainrig.provision.rehearsal.storage import Storage as Buckets
+from trainrig.provision.rehearsal.wire import Reply, Server
+from trainrig.remote.agent.changes import Scope
+from trainrig.remote.agent.protocol import Storage, UploadOutput
+from trainrig.remote.agent.recorder import Recorder
+from trainrig.remote.agent.records import write_record
+from trainrig.remote.buckets import datasets, upload
+from trainrig.remote.buckets.bucket import AccessDenied, BucketError, BucketMissing, Endpoint
+from trainrig.remote.buckets.clients import connect
+from trainrig.remote.buckets.manifest import download, read_manifest
+from trainrig.remote.buckets.oss import OssBucket
+from trainrig.remote.errors import RemoteError
+from trainrig.remote.storage import check_buckets, storage_for
+from trainrig.remote.sync.from_bucket import take_manifest
+from trainrig.remote.sync.snapshots import SnapshotCopy
 
 KEY = "key"
 SCHEMES = ["s3", "oss", "gs"]
@@ -155,7 +155,7 @@ def test_a_host_logs_in_to_gcs_through_its_metadata_server(service, tmp_path):
     env = {name: value for name, value in os.environ.items() if not name.startswith(("GOOGLE_", "CLOUDSDK_"))}
     env |= {"GCE_METADATA_HOST": address, "GCE_METADATA_IP": address, "NO_GCE_CHECK": "false"}
     env |= {"API_ENDPOINT_OVERRIDE": service.endpoint.url, "HOME": str(tmp_path)}
-    code = "from remote.buckets.worker import *; check(CheckBucket(Storage('gs://b-1/run')))"
+    code = "from trainrig.remote.buckets.worker import *; check(CheckBucket(Storage('gs://b-1/run')))"
     subprocess.run([sys.executable, "-c", code], env=env, check=True)
     assert {r.method for r, status in service.seen if status < 300} == {"GET", "POST", "DELETE"}
 

@@ -3,10 +3,10 @@
 import fabric
 import pytest
 
-from provision.loopback.keys import generate_key
-from remote.errors import HostKeyRefused
-from remote.ssh.fabric_host_keys import check_host_keys
-from remote.ssh.route import SshOptions
+from trainrig.provision.loopback.keys import generate_key
+from trainrig.remote.errors import HostKeyRefused
+from trainrig.remote.ssh.fabric_host_keys import check_host_keys
+from trainrig.remote.ssh.route import SshOptions
 
 
 @pytest.fixture

@@ -9,7 +9,7 @@ import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from remote.sync.tree import FOLDER, scan_project
+from trainrig.remote.sync.tree import FOLDER, scan_project
 
 NAMES = ["a", "b", "ab", "a.py", "B.PY", ".x", "é", "a b", "#c", "!d", "[a]", "a*", "1"]
 PIECES = [

@@ -16,15 +16,15 @@ from types import SimpleNamespace
 import pytest
 
 from benchmarks.openssh import SSHD, openssh_host
-from inventories.vocabulary import Host
-from provision.loopback.keys import generate_key
-from remote.agent import monitor
-from remote.errors import HostKeyRefused, LoginRefused, RemoteError, Unreachable
-from remote.parallel import on_each
-from remote.session import Session
-from remote.ssh.route import SshOptions
 from tests.support.rehearsal import eventually
 from trainrig.api import Project
+from trainrig.inventories.vocabulary import Host
+from trainrig.provision.loopback.keys import generate_key
+from trainrig.remote.agent import monitor
+from trainrig.remote.errors import HostKeyRefused, LoginRefused, RemoteError, Unreachable
+from trainrig.remote.parallel import on_each
+from trainrig.remote.session import Session
+from trainrig.remote.ssh.route import SshOptions
 
 pytestmark = pytest.mark.skipif(not (SSHD and shutil.which("ssh")), reason="needs OpenSSH")
 

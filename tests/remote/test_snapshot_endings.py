@@ -7,13 +7,13 @@ from types import SimpleNamespace
 
 import pytest
 
-from remote.agent import extra_files, recorder
-from remote.agent.changes import Scope
-from remote.agent.protocol import SIZE_LIMIT
-from remote.agent.records import write_record
-from remote.buckets.manifest import read_manifest
 from tests.remote.test_buckets import service  # noqa: F401
 from tests.support.rehearsal import eventually
+from trainrig.remote.agent import extra_files, recorder
+from trainrig.remote.agent.changes import Scope
+from trainrig.remote.agent.protocol import SIZE_LIMIT
+from trainrig.remote.agent.records import write_record
+from trainrig.remote.buckets.manifest import read_manifest
 from trainrig.terminal.status import describe_status
 
 WHOLE, NEWER = b"\0a" * 50_000, b"\0b" * 50_000

@@ -10,12 +10,12 @@ from pathlib import Path
 
 import pytest
 
-from remote.buckets.manifest import read_manifest
-from remote.buckets.worker import restore_into
-from remote.errors import Unreachable
 from tests.remote.test_buckets import service  # noqa: F401
 from tests.support import saver
 from tests.support.rehearsal import eventually
+from trainrig.remote.buckets.manifest import read_manifest
+from trainrig.remote.buckets.worker import restore_into
+from trainrig.remote.errors import Unreachable
 
 AT_ONCE = 8
 

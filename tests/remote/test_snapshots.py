@@ -9,13 +9,13 @@ from pathlib import Path
 
 import pytest
 
-from remote.agent import changes, restored
-from remote.agent.activity import Rhythm, use_of
-from remote.agent.masking import Mask
-from remote.errors import Unreachable
-from remote.sync import snapshots
 from tests.support.rehearsal import eventually
 from trainrig.formats import printable
+from trainrig.remote.agent import changes, restored
+from trainrig.remote.agent.activity import Rhythm, use_of
+from trainrig.remote.agent.masking import Mask
+from trainrig.remote.errors import Unreachable
+from trainrig.remote.sync import snapshots
 
 STOP_NOW = json.dumps({"reason": "notice", "kill_at": 1e12})
 

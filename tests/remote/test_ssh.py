@@ -6,13 +6,13 @@ import subprocess
 import pytest
 from cryptography.hazmat.primitives import serialization as form
 
-from inventories.vocabulary import Host
-from provision.loopback.keys import generate_key
-from remote.agent import monitor
-from remote.errors import HostKeyRefused, LoginRefused, RemoteError, Unreachable
-from remote.session import Session
-from remote.ssh.route import SshOptions, find_route, parse_destination
 from tests.support.rehearsal import eventually
+from trainrig.inventories.vocabulary import Host
+from trainrig.provision.loopback.keys import generate_key
+from trainrig.remote.agent import monitor
+from trainrig.remote.errors import HostKeyRefused, LoginRefused, RemoteError, Unreachable
+from trainrig.remote.session import Session
+from trainrig.remote.ssh.route import SshOptions, find_route, parse_destination
 
 
 @pytest.fixture(autouse=True)

@@ -6,7 +6,7 @@ import subprocess
 
 import pytest
 
-from remote.agent import overflow
+from trainrig.remote.agent import overflow
 
 
 @pytest.fixture

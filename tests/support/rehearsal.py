@@ -4,7 +4,7 @@ import time
 
 import pytest
 
-from provision.rehearsal import client, process
+from trainrig.provision.rehearsal import client, process
 
 
 @pytest.fixture(scope="session")

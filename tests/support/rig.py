@@ -12,8 +12,8 @@ from pathlib import Path
 
 import pytest
 
-from provision.loopback.hosts import shared_cache, stop_host
 from tests.support.rehearsal import eventually
+from trainrig.provision.loopback.hosts import shared_cache, stop_host
 
 BIN = Path(sys.executable).parent
 NO_STACK = {"tensorflow": "none"}

@@ -9,8 +9,8 @@ import pytest
 
 from benchmarks.openssh import SSHD, openssh_host
 from benchmarks.relay import Relay
-from provision.loopback.hosts import start_host, stop_host
-from provision.loopback.keys import generate_key
+from trainrig.provision.loopback.hosts import start_host, stop_host
+from trainrig.provision.loopback.keys import generate_key
 
 
 @dataclass

@@ -11,18 +11,18 @@ from types import SimpleNamespace
 
 import pytest
 
-from remote.agent import paths, processes, tasks
-from remote.agent.protocol import SIZE_LIMIT, HostJob, Storage, UploadOutput
-from remote.agent.records import write_record
-from remote.agent.wire import dumps, encode, loads
-from remote.buckets import upload
-from remote.errors import Unreachable
-from remote.sync.snapshots import SnapshotCopy
 from tests.support.rehearsal import eventually
+from trainrig.remote.agent import paths, processes, tasks
+from trainrig.remote.agent.protocol import SIZE_LIMIT, HostJob, Storage, UploadOutput
+from trainrig.remote.agent.records import write_record
+from trainrig.remote.agent.wire import dumps, encode, loads
+from trainrig.remote.buckets import upload
+from trainrig.remote.errors import Unreachable
+from trainrig.remote.sync.snapshots import SnapshotCopy
 
 SUPERVISE = """
 import sys
-from remote.agent import paths, protocol, run_code, supervisor, tasks, turn, wire
+from trainrig.remote.agent import paths, protocol, run_code, supervisor, tasks, turn, wire
 paths.RUNS, job = sys.argv[1], wire.loads(sys.argv[2])
 folder = paths.attempt_folder(job.run, job.attempt)
 paths.JOB_LOCK, run = f"{folder}/job.lock", f"{paths.RUNS}/{job.run}"

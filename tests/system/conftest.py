@@ -6,13 +6,13 @@ from pathlib import Path
 
 import pytest
 
-from inventories.files import file_lock
 from tests.images.stacks import Sandbox, stack_for, step_of, this_machine
 from tests.support.rig import rig  # noqa: F401
 from tests.system.clusters import cluster, installation  # noqa: F401
 from tests.system.gpu_stacks import gpu_stack
 from tests.system.tools import cuda_toolkit, install_missing_packages
 from tests.system.ubuntu import CACHE
+from trainrig.inventories.files import file_lock
 
 # Groups run side by side. The files of one group share cache folders or a subnet, and so take turns.
 GROUPS = {

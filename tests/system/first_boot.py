@@ -2,9 +2,9 @@
 
 import time
 
-from images.boot import render_boot
-from inventories.boot import BootRequest
 from tests.system.machines import Machine, layer, make_key, ubuntu_machine
+from trainrig.images.boot import render_boot
+from trainrig.inventories.boot import BootRequest
 
 # In memory, as a cloud's metadata service is no part of the disk either.
 SEED = "/run/seed"

@@ -2,9 +2,9 @@
 
 from dataclasses import replace
 
-from inventories.vocabulary import Accelerator
 from tests.images.stacks import Sandbox, stack_for, step_of, this_machine
 from tests.system.ubuntu import CACHE
+from trainrig.inventories.vocabulary import Accelerator
 
 
 def gpu_stack(count=1, **request):

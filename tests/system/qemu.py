@@ -9,11 +9,11 @@ import tempfile
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from images.stack import expected_target
 from tests.images.stacks import stack_for, step_of
 from tests.system.machines import CERTIFICATES, INHERITED, outer_certificates
 from tests.system.network import ip
 from tests.system.ubuntu import CACHE, apt_sources, bare_ubuntu
+from trainrig.images.stack import expected_target
 
 RELEASE = "24.04"
 BUILD = Path(__file__).with_name("build-guest.sh")

@@ -5,13 +5,13 @@ from contextlib import ExitStack, closing, contextmanager
 
 import pytest
 
-from inventories.vocabulary import Host
-from remote.session import Session
-from remote.ssh.route import SshOptions
 from tests.support.rig import Rig
 from tests.system.first_boot import Launch, boot, cloud_init_layer
 from tests.system.machines import ubuntu_machine
 from tests.system.network import bridged_namespaces
+from trainrig.inventories.vocabulary import Host
+from trainrig.remote.session import Session
+from trainrig.remote.ssh.route import SshOptions
 from trainrig.workflows.bake import disk_cleared
 
 pytestmark = pytest.mark.system

@@ -5,10 +5,10 @@ import re
 
 import pytest
 
-from images.stack import expected_target
 from tests.images.stacks import stack_for
 from tests.system.clusters import NAMES, STACK, Cluster
 from tests.system.machines import cache_of, forget_stacks, ubuntu_machine
+from trainrig.images.stack import expected_target
 
 pytestmark = pytest.mark.system
 

@@ -15,14 +15,14 @@ import boto3
 import pytest
 from moto.server import ThreadedMotoServer
 
-from inventories.schema import Inventory
-from provision.rehearsal.client import stand_in
 from tests.images.stacks import rented, stack_for, step_of
 from tests.support.rehearsal import eventually
 from tests.support.rig import Rig
 from tests.system.machines import Machine
 from tests.system.network import loopback_only
 from tests.system.qemu import HOST_FROM_GUEST, guest_image, running_guest
+from trainrig.inventories.schema import Inventory
+from trainrig.provision.rehearsal.client import stand_in
 
 pytestmark = [pytest.mark.system, pytest.mark.timeout(1800)]
 

@@ -8,9 +8,9 @@ from pathlib import Path
 
 import pytest
 
-from images.stack import expected_target
 from tests.images.stacks import stack_for
 from tests.system.clusters import STACK
+from trainrig.images.stack import expected_target
 
 pytestmark = pytest.mark.system
 

@@ -7,13 +7,13 @@ from pathlib import Path
 
 import pytest
 
-from images.onhost import tpu_slice
 from tests.images.slices import metadata_of
 from tests.images.stacks import rented, stack_for, step_of
 from tests.support.rig import BIN
 from tests.system.machines import cache_of, forget_stacks, ubuntu_machine
 from tests.system.network import loopback_only
 from tests.system.ubuntu import CACHE
+from trainrig.images.onhost import tpu_slice
 
 pytestmark = pytest.mark.system
 

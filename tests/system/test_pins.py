@@ -2,10 +2,10 @@
 
 import pytest
 
-from images import matrix
 from tests.images.packages import write_wheel
 from tests.images.stacks import Sandbox, stack_for, step_of, this_machine
 from tests.system.ubuntu import CACHE
+from trainrig.images import matrix
 
 pytestmark = pytest.mark.system
 

@@ -6,9 +6,9 @@ from pathlib import Path
 
 import pytest
 
-from images import matrix
 from tests.system.ubuntu import CACHE
 from tests.trainer.runs import ROOT
+from trainrig.images import matrix
 
 pytestmark = pytest.mark.system
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import platformdirs
 
-from inventories.files import file_lock
+from trainrig.inventories.files import file_lock
 
 CACHE = Path(os.environ.get("TRAINRIG_TEST_CACHE") or platformdirs.user_cache_dir("trainrig-tests"))
 # Over HTTPS, because Debian has no copy of Ubuntu's signing keys for debootstrap to check.

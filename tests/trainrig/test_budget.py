@@ -8,14 +8,14 @@ from unittest.mock import Mock
 import psutil
 import pytest
 
-from provision import deadlines, ledger, recovery
-from remote.errors import RemoteError
 from tests.support.rehearsal import eventually
 from trainrig.cluster import budget
 from trainrig.cluster.connect import ConnectionGroup
 from trainrig.cluster.select import run_hosts
 from trainrig.context import Context
 from trainrig.jobs import copying
+from trainrig.provision import deadlines, ledger, recovery
+from trainrig.remote.errors import RemoteError
 from trainrig.results.record import Status
 from trainrig.results.runs import RunFolder
 

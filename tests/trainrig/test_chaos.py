@@ -10,9 +10,9 @@ from functools import partial
 import psutil
 import pytest
 
-from provision.errors import ProvisionError
 from tests.support.rehearsal import eventually
 from tests.support.spot import CLOUDS
+from trainrig.provision.errors import ProvisionError
 
 STEPS = 200
 MISHAPS = ["reclaim", "reclaim with notice", "stalled connection", "throttling", "controller killed"]

@@ -6,9 +6,9 @@ import signal
 import pytest
 
 import trainrig
-from inventories.errors import TrainrigError
 from tests.support.cards import Cards
 from tests.support.rehearsal import eventually
+from trainrig.inventories.errors import TrainrigError
 from trainrig.jobs.grid import combinations, parse_grid
 from trainrig.jobs.spec import fill
 

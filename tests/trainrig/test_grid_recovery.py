@@ -6,13 +6,13 @@ import time
 
 import pytest
 
-from inventories.schema import Inventory
-from remote.sync.tree import Tree
 from tests.support.rehearsal import eventually
 from trainrig.cluster.workspace import Workspace
+from trainrig.inventories.schema import Inventory
 from trainrig.jobs.claim import ClaimedRun
 from trainrig.jobs.grid_workload import GridRun
 from trainrig.jobs.spec import JobOptions, JobSpec
+from trainrig.remote.sync.tree import Tree
 from trainrig.results import state
 from trainrig.results.record import Attempt, Claim, RunRecord
 from trainrig.results.runs import create_run, run_folder

@@ -8,11 +8,11 @@ from pathlib import Path
 
 import pytest
 
-from inventories.loader import parse_inventory
-from remote.sync.tree import scan_folder
 from tests.support.rehearsal import eventually
 from tests.trainrig.test_examples import take
 from trainrig.cluster.keras import keras_suggestion
+from trainrig.inventories.loader import parse_inventory
+from trainrig.remote.sync.tree import scan_folder
 from trainrig.results.runs import RunFolder
 
 SLOW_INPUT = """

@@ -9,8 +9,8 @@ import pytest
 from tensorboard.compat.proto.event_pb2 import Event
 from tensorboard.summary.writer.record_writer import RecordWriter
 
-from inventories.errors import TrainrigError
 from tests.support.past_runs import past_run
+from trainrig.inventories.errors import TrainrigError
 from trainrig.results.listing import BEST, choose_runs, higher_is_better, summarise
 from trainrig.results.record import GitState, Status
 from trainrig.terminal.runs import show_runs

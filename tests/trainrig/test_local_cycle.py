@@ -5,9 +5,9 @@ import shutil
 import psutil
 import pytest
 
-from provision.loopback.hosts import stop_host
 from tests.support.rehearsal import eventually
 from tests.support.rig import BIN
+from trainrig.provision.loopback.hosts import stop_host
 
 RESULT = "open(os.environ['TRAINRIG_OUTPUT'] + '/result', 'w').write('precious')"
 
@@ -87,7 +87,7 @@ def test_set_up_with_nothing_to_do_is_one_request_and_a_dry_run_runs_nothing(rig
         "fabfile.py",
         """
         from trainrig.tasks import ns
-        from remote.session import Session
+        from trainrig.remote.session import Session
         exchange = Session.exchange
         Session.exchange = lambda self, name, *a, **k: print("request", name) or exchange(self, name, *a, **k)
         """,

@@ -8,14 +8,14 @@ from pathlib import Path
 import pytest
 
 import trainrig
-from inventories.schema import Inventory
-from provision import ledger
-from provision.cleanup import delete_orphans, survey
-from provision.cluster import Cluster, Rental
-from provision.errors import LoginExpired
-from provision.offers import Offer
-from provision.teardown import teardown
 from tests.provision.steps import inventory, quiet, up
+from trainrig.inventories.schema import Inventory
+from trainrig.provision import ledger
+from trainrig.provision.cleanup import delete_orphans, survey
+from trainrig.provision.cluster import Cluster, Rental
+from trainrig.provision.errors import LoginExpired
+from trainrig.provision.offers import Offer
+from trainrig.provision.teardown import teardown
 from trainrig.results.spending import hourly_rate, monthly_costs
 from trainrig.terminal.money import show_costs, show_offers
 from trainrig.workflows import offers

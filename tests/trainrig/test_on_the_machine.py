@@ -12,15 +12,15 @@ from dataclasses import replace
 
 import pytest
 
-from inventories.errors import TrainrigError
-from provision import ledger
-from provision.loopback.hosts import start_host, stop_host
-from provision.loopback.keys import generate_key
-from remote.agent import copying
-from remote.agent.wire import AgentError
 from tests.support.rehearsal import eventually
 from trainrig.api import Project
 from trainrig.cli.arguments import split_arguments
+from trainrig.inventories.errors import TrainrigError
+from trainrig.provision import ledger
+from trainrig.provision.loopback.hosts import start_host, stop_host
+from trainrig.provision.loopback.keys import generate_key
+from trainrig.remote.agent import copying
+from trainrig.remote.agent.wire import AgentError
 
 needs_openssh = pytest.mark.skipif(not shutil.which("ssh"), reason="needs OpenSSH")
 EVERY_BYTE = bytes(range(256)) + b"\r\n\x1b[31m no newline"

@@ -6,11 +6,11 @@ import time
 
 import pytest
 
-from inventories.schema import Inventory
-from remote.sync.tree import Tree
 from trainrig.cluster.workspace import Workspace
+from trainrig.inventories.schema import Inventory
 from trainrig.jobs.pace import Pace
 from trainrig.jobs.spec import JobSpec
+from trainrig.remote.sync.tree import Tree
 from trainrig.results import state
 from trainrig.results.outcome import RunOutcome
 from trainrig.results.record import Attempt, RunRecord, Status

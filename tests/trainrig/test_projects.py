@@ -4,9 +4,9 @@ import subprocess
 
 import pytest
 
-from images import matrix
 from tests.images.packages import write_wheel
 from tests.support.rig import BIN, NO_STACK
+from trainrig.images import matrix
 
 PYPROJECT = """
     [project]

@@ -4,13 +4,13 @@ import textwrap
 
 import pytest
 
-from images.stack import StackError, resolve_stack
-from inventories.errors import TrainrigError
-from inventories.schema import Inventory
 from tests.images.packages import write_wheel
 from tests.images.stacks import rented
 from trainrig.cluster.project_checks import Unchecked, describe_setup, resolve_for_host
 from trainrig.cluster.requirements import read_requirements
+from trainrig.images.stack import StackError, resolve_stack
+from trainrig.inventories.errors import TrainrigError
+from trainrig.inventories.schema import Inventory
 
 HOST = rented("T4", ubuntu="22.04")
 PACKAGE = '[project]\nname = "own"\nversion = "1"\n{}\n[build-system]\nrequires = ["hatchling"]\n'

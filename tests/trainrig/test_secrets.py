@@ -5,11 +5,11 @@ import shutil
 
 import pytest
 
-from inventories.errors import TrainrigError
-from inventories.schema import Inventory
-from remote.agent.fingerprints import fingerprints_of, mask_text
-from remote.agent.masking import conceal, reveal
 from trainrig.cluster.secrets import without_secrets
+from trainrig.inventories.errors import TrainrigError
+from trainrig.inventories.schema import Inventory
+from trainrig.remote.agent.fingerprints import fingerprints_of, mask_text
+from trainrig.remote.agent.masking import conceal, reveal
 
 SECRET, ROTATED = "hunter2-it's/on", "another-value"
 SHOWS = "import os, sys; print(sys.argv[1][::-1], os.environ['URL'][::-1])"

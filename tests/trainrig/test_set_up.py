@@ -6,9 +6,9 @@ import sys
 
 import pytest
 
-from images import matrix
 from tests.images.packages import write_wheel
 from tests.support.rig import BIN, NO_STACK
+from trainrig.images import matrix
 
 STACK = {**NO_STACK, "requirements": "requirements.txt"}
 

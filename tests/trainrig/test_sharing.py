@@ -6,9 +6,9 @@ import shutil
 import psutil
 import pytest
 
-from inventories.errors import TrainrigError
 from tests.support.cards import Cards
 from tests.support.rehearsal import eventually
+from trainrig.inventories.errors import TrainrigError
 from trainrig.jobs.devices import as_flag
 
 JOB = """
@@ -24,7 +24,7 @@ while not os.path.exists(f"{folder}/{name}.done"):
 """
 WITH_A_VERIFY_STEP = """
 import dataclasses, pathlib, trainrig
-from inventories.vocabulary import Step
+from trainrig.inventories.vocabulary import Step
 from trainrig.cluster import setup
 
 script = '''echo "${{TRAINRIG_DEVICES:-all}}" >>{notes}/verified

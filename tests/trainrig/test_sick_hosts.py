@@ -6,8 +6,8 @@ import signal
 import psutil
 import pytest
 
-from remote.agent import limits, overflow, paths
 from tests.support.rehearsal import eventually
+from trainrig.remote.agent import limits, overflow, paths
 
 # It takes every block and every inode, and goes on taking whatever is freed.
 FILLS = """

@@ -7,10 +7,10 @@ import zlib
 
 import pytest
 
-from remote import bundle
-from remote.agent.wire import BANNER
-from remote.parallel import on_each
 from trainrig.cli import bytecode
+from trainrig.remote import bundle
+from trainrig.remote.agent.wire import BANNER
+from trainrig.remote.parallel import on_each
 
 FABFILE = """from invoke import MockContext, task
 
@@ -27,7 +27,15 @@ def test_a_train_imports_nothing_slow_that_it_does_not_use(rig, servers):
     done = rig("train", "--", "true", program="trainrig", env={"PYTHONPROFILEIMPORTTIME": "1"})
     loaded = {line.rpartition("|")[2].strip() for line in done.text.splitlines() if "import time:" in line}
     assert "trainrig.jobs.submit" in loaded
-    assert not loaded & {"asyncio", "unittest", "yaml", "rich", "numpy", "boto3", "provision.planning"}
+    assert not loaded & {
+        "asyncio",
+        "unittest",
+        "yaml",
+        "rich",
+        "numpy",
+        "boto3",
+        "trainrig.provision.planning",
+    }
 
 
 def test_what_is_put_off_still_works_for_a_fabfile(rig):

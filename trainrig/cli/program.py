@@ -18,7 +18,6 @@ from invoke import Exit, ParseError, Parser
 from trainrig import __version__
 from trainrig.cli.arguments import split_arguments
 from trainrig.cli.task import CommandLine, RigTask, call_api
-from trainrig.packages import OwnPackages
 
 if TYPE_CHECKING:
     from trainrig.api import Project

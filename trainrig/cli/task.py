@@ -14,7 +14,6 @@ from fabric import Task
 from invoke import Exit
 
 from trainrig.cli.exit_codes import BROKEN_PIPE, FAILED, INTERRUPTED, MISUSE
-from trainrig.packages import OwnPackages
 
 if TYPE_CHECKING:
     from trainrig.api import Project
@@ -132,7 +131,6 @@ def task(takes_command: bool = False, **flags: str) -> Callable[[Callable[..., i
     return lambda body: RigTask(body, takes_command, flags)
 
 
-@OwnPackages()
 def call_api(line: CommandLine, flags: dict[str, Any], body: Callable[[Project], int | None]) -> None:
     from trainrig.terminal import output
     from trainrig.terminal.clusters import mention_billing
@@ -158,9 +156,9 @@ def call_api(line: CommandLine, flags: dict[str, Any], body: Callable[[Project],
 
 
 def _open_project(line: CommandLine, flags: dict[str, Any]) -> Project:
-    from inventories.errors import TrainrigError
-    from inventories.overrides import parse_override
     from trainrig.api import Project
+    from trainrig.inventories.errors import TrainrigError
+    from trainrig.inventories.overrides import parse_override
     from trainrig.terminal import output
 
     hosts = [name.strip() for name in (line.hosts or "").split(",") if name.strip()]

@@ -10,18 +10,18 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-from inventories.errors import TrainrigError
-from provision import charges, deadlines, ledger
-from provision.budget import affordable_until
-from provision.cluster import Cluster
-from provision.errors import GoingDown, ProvisionError
-from provision.traffic import GB
 from trainrig.cluster.connect import ConnectionGroup
 from trainrig.cluster.deadline import tell_hosts
 from trainrig.cluster.metadata import runs_started_on
 from trainrig.cluster.select import cluster_hosts, provider_of
 from trainrig.context import Context
 from trainrig.formats import money
+from trainrig.inventories.errors import TrainrigError
+from trainrig.provision import charges, deadlines, ledger
+from trainrig.provision.budget import affordable_until
+from trainrig.provision.cluster import Cluster
+from trainrig.provision.errors import GoingDown, ProvisionError
+from trainrig.provision.traffic import GB
 from trainrig.results.runs import run_folder
 
 _SETTLE_SECONDS = 600

@@ -7,13 +7,13 @@ from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from inventories.vocabulary import Step
-from provision import ledger
-from provision.cluster import Cluster
-from remote.session import Session
-from remote.sync.mirror import Mirror
-from remote.sync.push import compare, push
-from remote.sync.tree import scan_folder
+from trainrig.inventories.vocabulary import Step
+from trainrig.provision import ledger
+from trainrig.provision.cluster import Cluster
+from trainrig.remote.session import Session
+from trainrig.remote.sync.mirror import Mirror
+from trainrig.remote.sync.push import compare, push
+from trainrig.remote.sync.tree import scan_folder
 
 
 class BuildCache:

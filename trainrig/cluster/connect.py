@@ -8,19 +8,19 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Literal, TypeVar
 
-from inventories.retry import Backoff, retry
-from inventories.vocabulary import Host
-from provision.cluster import Cluster
-from provision.errors import LoginExpired, ProvisionError
-from remote.agent import commands
-from remote.agent.protocol import JobStatus
-from remote.errors import HostKeyRefused, LoginRefused, RemoteError, Unreachable
-from remote.host_info import HostInfo, gather_facts
-from remote.parallel import on_each
-from remote.session import Frame, Session
 from trainrig.cluster.select import TargetHosts
 from trainrig.cluster.traffic import TrafficMeter
 from trainrig.context import Context
+from trainrig.inventories.retry import Backoff, retry
+from trainrig.inventories.vocabulary import Host
+from trainrig.provision.cluster import Cluster
+from trainrig.provision.errors import LoginExpired, ProvisionError
+from trainrig.remote.agent import commands
+from trainrig.remote.agent.protocol import JobStatus
+from trainrig.remote.errors import HostKeyRefused, LoginRefused, RemoteError, Unreachable
+from trainrig.remote.host_info import HostInfo, gather_facts
+from trainrig.remote.parallel import on_each
+from trainrig.remote.session import Frame, Session
 
 T = TypeVar("T")
 LIBRARY = "lib"
@@ -58,8 +58,8 @@ class InstanceMonitor:
 
     def poll(self) -> None:
         """A cloud that does not answer proves nothing about the machines, so that is no error."""
-        from provision.ingress import refresh_ingress
-        from provision.recovery import machine_states
+        from trainrig.provision.ingress import refresh_ingress
+        from trainrig.provision.recovery import machine_states
 
         with self._lock:
             if self._cluster is None or time.monotonic() - self._polled_at < _CACHE_SECONDS:

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from provision import deadlines
-from provision.cluster import Cluster
-from remote.agent import limits
-from remote.errors import RemoteError
-from remote.session import Session
 from trainrig.cluster.connect import ConnectionGroup
 from trainrig.cluster.select import cluster_hosts
 from trainrig.context import Context
+from trainrig.provision import deadlines
+from trainrig.provision.cluster import Cluster
+from trainrig.remote.agent import limits
+from trainrig.remote.errors import RemoteError
+from trainrig.remote.session import Session
 
 
 def move_deadline(context: Context, cluster: Cluster, seconds: float) -> Cluster:

@@ -6,11 +6,10 @@ from typing import Any
 
 import fabric
 
-from remote.session import Session
 from trainrig.cluster.connect import ConnectionGroup
 from trainrig.cluster.select import TargetHosts
 from trainrig.context import Context
-from trainrig.packages import OwnPackages
+from trainrig.remote.session import Session
 
 
 class VerifiedConnection(fabric.Connection):  # type: ignore[misc]
@@ -21,7 +20,6 @@ class VerifiedConnection(fabric.Connection):  # type: ignore[misc]
         super().__init__("host", user=route.user, port=route.port, config=config)
         self._set(_group=group, _session=session, host=route.hostname, original_host=session.host.name)
 
-    @OwnPackages()
     def open(self) -> None:
         if not self.is_connected:
             self._group.log_in(self._session)

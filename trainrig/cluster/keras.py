@@ -5,8 +5,8 @@ from __future__ import annotations
 import re
 from pathlib import Path
 
-from inventories.schema import Inventory
-from remote.sync.tree import Tree
+from trainrig.inventories.schema import Inventory
+from trainrig.remote.sync.tree import Tree
 
 _IMPORT = re.compile(
     rb"^[ \t]*(?:import|from)\b.*\b(?:tf_)?keras\b|\b(?:tf|tensorflow)\.keras\b", re.MULTILINE

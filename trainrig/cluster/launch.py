@@ -8,16 +8,6 @@ from dataclasses import replace
 from functools import partial
 from typing import TypeVar
 
-from images.boot import render_boot
-from inventories.retry import Backoff, retry
-from inventories.vocabulary import Report
-from provision import launching, ledger, recovery
-from provision.cluster import Cluster
-from provision.errors import GoingDown, LoginExpired, TryAgain, Unconfirmed, Unwritable
-from provision.offers import Offer
-from provision.planning import Plan
-from remote.agent import machine
-from remote.session import Session
 from trainrig.cluster.connect import ConnectionGroup
 from trainrig.cluster.market import Market
 from trainrig.cluster.metadata import save_metadata
@@ -27,6 +17,16 @@ from trainrig.cluster.select import TargetHosts, cluster_hosts
 from trainrig.cluster.setup import start_idle_timer
 from trainrig.cluster.workspace import Workspace
 from trainrig.context import Context
+from trainrig.images.boot import render_boot
+from trainrig.inventories.retry import Backoff, retry
+from trainrig.inventories.vocabulary import Report
+from trainrig.provision import launching, ledger, recovery
+from trainrig.provision.cluster import Cluster
+from trainrig.provision.errors import GoingDown, LoginExpired, TryAgain, Unconfirmed, Unwritable
+from trainrig.provision.offers import Offer
+from trainrig.provision.planning import Plan
+from trainrig.remote.agent import machine
+from trainrig.remote.session import Session
 
 T = TypeVar("T")
 

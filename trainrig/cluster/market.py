@@ -7,20 +7,28 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 
-from images.boot import render_boot
-from inventories.durations import format_duration
-from inventories.vocabulary import Report
-from provision import ledger, recovery, spot_policy
-from provision.budget import budget_left, hourly_ceiling
-from provision.client import ProviderClient, connect_to
-from provision.cluster import Cluster
-from provision.errors import LoginExpired, NoOffers, NoQuota, OutOfCapacity, OverLimit, TryAgain, Unconfirmed
-from provision.failover import Fingerprint, abandon_attempt, take_first_available
-from provision.offers import Offer
-from provision.spot_policy import Advice, Outlook
 from trainrig.cluster.outlook import Forecast, outlook_of, wants_spot
 from trainrig.context import Context
 from trainrig.formats import clock_time, counted
+from trainrig.images.boot import render_boot
+from trainrig.inventories.durations import format_duration
+from trainrig.inventories.vocabulary import Report
+from trainrig.provision import ledger, recovery, spot_policy
+from trainrig.provision.budget import budget_left, hourly_ceiling
+from trainrig.provision.client import ProviderClient, connect_to
+from trainrig.provision.cluster import Cluster
+from trainrig.provision.errors import (
+    LoginExpired,
+    NoOffers,
+    NoQuota,
+    OutOfCapacity,
+    OverLimit,
+    TryAgain,
+    Unconfirmed,
+)
+from trainrig.provision.failover import Fingerprint, abandon_attempt, take_first_available
+from trainrig.provision.offers import Offer
+from trainrig.provision.spot_policy import Advice, Outlook
 
 _PRICES_LAST_SECONDS = 900
 _QUEUE_SECONDS = 600

@@ -8,12 +8,12 @@ from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from provision import ledger
-from provision.cluster import Cluster
-from remote.agent.records import read_record
-from remote.ssh.route import SshOptions
 from trainrig.cluster.secrets import without_secrets
 from trainrig.context import Context
+from trainrig.provision import ledger
+from trainrig.provision.cluster import Cluster
+from trainrig.remote.agent.records import read_record
+from trainrig.remote.ssh.route import SshOptions
 
 FORMAT = 2
 """Format 1 has no `overrides`."""

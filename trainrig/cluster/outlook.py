@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from inventories.schema import Inventory
-from provision.budget import budget_left, hourly_ceiling
-from provision.cluster import Cluster, stop_margin
-from provision.offers import Offer
-from provision.spot_policy import Lease, Outlook, safety_margin
+from trainrig.inventories.schema import Inventory
+from trainrig.provision.budget import budget_left, hourly_ceiling
+from trainrig.provision.cluster import Cluster, stop_margin
+from trainrig.provision.offers import Offer
+from trainrig.provision.spot_policy import Lease, Outlook, safety_margin
 
 # Until one has been measured.
 _CHANGEOVER_SECONDS, _REHEARSED_CHANGEOVER_SECONDS = 720, 10

@@ -7,20 +7,20 @@ import sys
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 
-from images.stack import Stack, StackError, Target, expected_target, resolve_stack
-from inventories.durations import format_duration
-from inventories.providers import REGISTRY
-from inventories.schema import Inventory
-from inventories.vocabulary import HostFacts
-from provision.errors import NoOffers
-from provision.offers import Offer
-from provision.planning import Plan, plan
-from provision.spot_policy import advise, cost_range
-from remote.sync.tree import Tree
 from trainrig.cluster.keras import keras_suggestion
 from trainrig.cluster.outlook import first_outlook
 from trainrig.context import Context
 from trainrig.formats import counted, money, size
+from trainrig.images.stack import Stack, StackError, Target, expected_target, resolve_stack
+from trainrig.inventories.durations import format_duration
+from trainrig.inventories.providers import REGISTRY
+from trainrig.inventories.schema import Inventory
+from trainrig.inventories.vocabulary import HostFacts
+from trainrig.provision.errors import NoOffers
+from trainrig.provision.offers import Offer
+from trainrig.provision.planning import Plan, plan
+from trainrig.provision.spot_policy import advise, cost_range
+from trainrig.remote.sync.tree import Tree
 
 _ASSUMED_UBUNTU = "24.04"
 
@@ -92,7 +92,7 @@ def _with_room_for_data(context: Context, found: Plan, needs_data: bool) -> Plan
     job = found.inventory.job
     if not found.rents or not (job.storage or job.data):
         return found
-    from remote.storage import check_buckets
+    from trainrig.remote.storage import check_buckets
 
     with context.progress("Checking the buckets"):
         region, endpoint = found.offers[0].region, storage_endpoint(found.rehearsal)
@@ -114,7 +114,7 @@ def _with_room_for_data(context: Context, found: Plan, needs_data: bool) -> Plan
 def storage_endpoint(rehearsal: bool) -> tuple[str, str] | None:
     if not rehearsal:
         return None
-    from provision.rehearsal.client import stand_in
+    from trainrig.provision.rehearsal.client import stand_in
 
     return stand_in().storage_endpoint()
 

@@ -13,15 +13,15 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from textwrap import indent
 
-from images import requirements as reading
-from images.requirements import Line
-from images.stack import Stack, StackError, Target
-from inventories.errors import TrainrigError
-from inventories.schema import Inventory
-from remote.sync.tree import Tree, scan_project
 from trainrig.cluster.requirements import EXPORTS, run_uv
 from trainrig.context import Context
 from trainrig.formats import counted
+from trainrig.images import requirements as reading
+from trainrig.images.requirements import Line
+from trainrig.images.stack import Stack, StackError, Target
+from trainrig.inventories.errors import TrainrigError
+from trainrig.inventories.schema import Inventory
+from trainrig.remote.sync.tree import Tree, scan_project
 
 _RESOLVE_SECONDS = 90
 _GLIBC = {"22.04": "2_35", "24.04": "2_39"}

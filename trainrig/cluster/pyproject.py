@@ -15,11 +15,11 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from images.requirements import PLACE, Line, canonical, directive
-from inventories.encoding import decode_text
-from inventories.errors import TrainrigError
-from remote.agent.files import file_digest
-from remote.sync.tree import FOLDER, Tree
+from trainrig.images.requirements import PLACE, Line, canonical, directive
+from trainrig.inventories.encoding import decode_text
+from trainrig.inventories.errors import TrainrigError
+from trainrig.remote.agent.files import file_digest
+from trainrig.remote.sync.tree import FOLDER, Tree
 
 _BUILD_TOOLS = ("setuptools", "hatch", "poetry", "flit", "pdm", "uv", "maturin", "scikit-build", "meson")
 _BUILD_INPUT = re.compile(

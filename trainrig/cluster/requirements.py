@@ -10,11 +10,11 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from urllib.parse import unquote
 
-from images.requirements import PLACE, Line, LocalPath, canonical, lines, rewrite, split_lines
-from inventories.errors import TrainrigError
-from inventories.schema import Inventory
-from remote.sync.tree import Tree, scan_project
 from trainrig.cluster.pyproject import Package, ProjectFiles
+from trainrig.images.requirements import PLACE, Line, LocalPath, canonical, lines, rewrite, split_lines
+from trainrig.inventories.errors import TrainrigError
+from trainrig.inventories.schema import Inventory
+from trainrig.remote.sync.tree import Tree, scan_project
 
 _INCLUDE = re.compile(r"^\s*(?:-[rc]|--requirement|--constraint)[\s=]*(?!\w+://)([^#\n]+?)\s*(?:#|$)", re.M)
 EXPORTS = {

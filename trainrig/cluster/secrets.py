@@ -10,9 +10,9 @@ from typing import Any, TypeVar
 
 from pydantic import BaseModel
 
-from inventories.errors import TrainrigError
-from inventories.schema import Inventory
-from remote.agent.masking import PLACEHOLDER, conceal
+from trainrig.inventories.errors import TrainrigError
+from trainrig.inventories.schema import Inventory
+from trainrig.remote.agent.masking import PLACEHOLDER, conceal
 
 T = TypeVar("T")
 

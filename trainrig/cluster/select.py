@@ -9,18 +9,18 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from inventories.errors import InventoryError, TrainrigError, did_you_mean
-from inventories.loader import SHIPPED, cluster_name, find_inventory, load_inventory
-from inventories.providers import REGISTRY, ProviderInfo
-from inventories.schema import Inventory
-from inventories.vocabulary import Host
-from provision import ledger
-from provision.cluster import Cluster
-from remote.ssh.route import SshOptions
 from trainrig.cluster.metadata import read_metadata, ssh_options
 from trainrig.cluster.secrets import without_secrets
 from trainrig.context import Context
 from trainrig.errors import NoCluster
+from trainrig.inventories.errors import InventoryError, TrainrigError, did_you_mean
+from trainrig.inventories.loader import SHIPPED, cluster_name, find_inventory, load_inventory
+from trainrig.inventories.providers import REGISTRY, ProviderInfo
+from trainrig.inventories.schema import Inventory
+from trainrig.inventories.vocabulary import Host
+from trainrig.provision import ledger
+from trainrig.provision.cluster import Cluster
+from trainrig.remote.ssh.route import SshOptions
 from trainrig.results.record import RunRecord
 from trainrig.results.runs import run_index, started_records
 

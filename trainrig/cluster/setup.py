@@ -5,21 +5,21 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from textwrap import indent
 
-from images.stack import Stack, StackError, Target, driver_question, resolve_stack
-from inventories.retry import Backoff, retry
-from inventories.schema import Inventory, StackRequest
-from inventories.vocabulary import Step
-from remote.agent import limits, machine
-from remote.agent.protocol import BucketStep, StackSpec, StepEvent
-from remote.errors import LoginRefused, RemoteError, Unreachable
-from remote.parallel import on_each
-from remote.session import Session
-from remote.tasks import run_steps
 from trainrig.cluster.build_cache import BuildCache, open_build_cache
 from trainrig.cluster.connect import BOOT_SECONDS, ConnectionGroup
 from trainrig.cluster.select import TargetHosts
 from trainrig.cluster.workspace import Workspace
 from trainrig.events import Progress, StepFinished
+from trainrig.images.stack import Stack, StackError, Target, driver_question, resolve_stack
+from trainrig.inventories.retry import Backoff, retry
+from trainrig.inventories.schema import Inventory, StackRequest
+from trainrig.inventories.vocabulary import Step
+from trainrig.remote.agent import limits, machine
+from trainrig.remote.agent.protocol import BucketStep, StackSpec, StepEvent
+from trainrig.remote.errors import LoginRefused, RemoteError, Unreachable
+from trainrig.remote.parallel import on_each
+from trainrig.remote.session import Session
+from trainrig.remote.tasks import run_steps
 
 Stacks = dict[Session, Stack]
 

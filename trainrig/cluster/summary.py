@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import asdict
 from typing import Any
 
-from provision.cluster import Cluster
 from trainrig.cluster.select import provider_of
+from trainrig.provision.cluster import Cluster
 from trainrig.results.costs import cost_summary
 
 _HOST_FIELDS = ("name", "address", "port", "user", "private_address", "machine_id", "accelerator")

@@ -5,22 +5,22 @@ from __future__ import annotations
 from contextlib import suppress
 from functools import partial
 
-from inventories.errors import TrainrigError
-from inventories.retry import Backoff, retry
-from provision.baking import list_images
-from provision.cluster import Cluster
-from provision.errors import LoginExpired, ProvisionError, Remains, TryAgain, Unreachable
-from provision.teardown import teardown
-from remote.agent import limits
-from remote.parallel import gather
-from remote.session import Session
-from remote.ssh.connection import stall_seconds
 from trainrig.cluster.connect import ConnectionGroup
 from trainrig.cluster.launch import retry_until_deadline
 from trainrig.cluster.select import cluster_hosts, provider_of
 from trainrig.cluster.summary import billing_clause
 from trainrig.context import Context
 from trainrig.events import ClusterRemoved
+from trainrig.inventories.errors import TrainrigError
+from trainrig.inventories.retry import Backoff, retry
+from trainrig.provision.baking import list_images
+from trainrig.provision.cluster import Cluster
+from trainrig.provision.errors import LoginExpired, ProvisionError, Remains, TryAgain, Unreachable
+from trainrig.provision.teardown import teardown
+from trainrig.remote.agent import limits
+from trainrig.remote.parallel import gather
+from trainrig.remote.session import Session
+from trainrig.remote.ssh.connection import stall_seconds
 from trainrig.results import state
 from trainrig.results.costs import record_cost
 from trainrig.results.report import write_report

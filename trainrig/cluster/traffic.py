@@ -6,9 +6,9 @@ import secrets
 import threading
 from contextlib import suppress
 
-from provision import ledger
-from provision.cluster import Cluster
-from provision.errors import ProvisionError
+from trainrig.provision import ledger
+from trainrig.provision.cluster import Cluster
+from trainrig.provision.errors import ProvisionError
 
 _RECORD_EVERY, _TOO_FEW = 32_000_000, 100_000
 

@@ -10,20 +10,20 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from inventories.errors import TrainrigError
-from inventories.schema import Inventory
-from provision import ledger
-from remote.agent.files import file_digest, size_of
-from remote.agent.transfer import Outgoing
-from remote.session import Session
-from remote.sync.push import Difference, SharedFrames, compare, push
-from remote.sync.tree import Tree, scan_folder, scan_project
 from trainrig.cluster.connect import LIBRARY, ConnectionGroup
 from trainrig.cluster.requirements import read_requirements
 from trainrig.context import Context
 from trainrig.events import FilesSent
 from trainrig.formats import counted, size
+from trainrig.inventories.errors import TrainrigError
+from trainrig.inventories.schema import Inventory
 from trainrig.packages import ROOT
+from trainrig.provision import ledger
+from trainrig.remote.agent.files import file_digest, size_of
+from trainrig.remote.agent.transfer import Outgoing
+from trainrig.remote.session import Session
+from trainrig.remote.sync.push import Difference, SharedFrames, compare, push
+from trainrig.remote.sync.tree import Tree, scan_folder, scan_project
 
 LARGE_BYTES = 500_000_000
 MANY_FILES = 20_000

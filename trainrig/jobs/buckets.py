@@ -9,26 +9,26 @@ from contextlib import AbstractContextManager, suppress
 from typing import TYPE_CHECKING
 from urllib.parse import unquote
 
-from inventories.errors import TrainrigError
-from inventories.schema import Inventory
-from remote.agent.files import make_room
-from remote.agent.protocol import BucketStep, CheckBucket, DownloadData, Outcome, StepEvent, Storage
-from remote.errors import RemoteError
-from remote.session import Session
-from remote.storage import open_storage, storage_for
-from remote.sync.from_bucket import take_manifest
 from trainrig.cluster.connect import ConnectionGroup
 from trainrig.cluster.select import cluster_with_id
 from trainrig.cluster.setup import run_host_steps
 from trainrig.cluster.traffic import TrafficMeter
 from trainrig.cluster.workspace import Workspace
 from trainrig.context import Context
+from trainrig.inventories.errors import TrainrigError
+from trainrig.inventories.schema import Inventory
+from trainrig.remote.agent.files import make_room
+from trainrig.remote.agent.protocol import BucketStep, CheckBucket, DownloadData, Outcome, StepEvent, Storage
+from trainrig.remote.errors import RemoteError
+from trainrig.remote.session import Session
+from trainrig.remote.storage import open_storage, storage_for
+from trainrig.remote.sync.from_bucket import take_manifest
 from trainrig.results import state
 from trainrig.results.record import Attempt, RunRecord
 from trainrig.results.runs import RunFolder, create_run, file_name
 
 if TYPE_CHECKING:
-    from remote.buckets.bucket import Bucket
+    from trainrig.remote.buckets.bucket import Bucket
 
 RESUMED_ELSEWHERE = ("notice", "shutdown", "move")
 """The reasons for a stop after which `run` starts the job on other machines."""
@@ -44,7 +44,7 @@ def prepare_buckets(group: ConnectionGroup, workspace: Workspace, run: RunFolder
     target, inventory, steps = group.target, workspace.inventory, []
     job = inventory.job
     if target.rehearsal and (job.storage or job.data):
-        from provision.rehearsal.client import stand_in
+        from trainrig.provision.rehearsal.client import stand_in
 
         stand_in().seed_account(inventory)
     if storage := run_storage(inventory, target.region, run.id):
@@ -78,7 +78,7 @@ def fetch_from_bucket(
 
     If the run `goes_on` after a reclaim, its next hosts restore from the bucket, so the snapshot stays there.
     """
-    from remote.buckets.manifest import read_manifest
+    from trainrig.remote.buckets.manifest import read_manifest
 
     record = run.read()
     assert record.storage
@@ -124,7 +124,7 @@ def try_to_catch_up(context: Context, run: RunFolder) -> None:
 
 def recreate_from_bucket(context: Context, inventory: Inventory, name: str) -> RunFolder | None:
     """A run folder for a run that only its bucket remembers."""
-    from remote.buckets.manifest import read_manifest
+    from trainrig.remote.buckets.manifest import read_manifest
 
     region = next(iter(inventory.machines.regions), None)
     if not (top := run_storage(inventory, region, "")):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import time
 from dataclasses import dataclass, field
 
-from inventories.durations import format_duration
+from trainrig.inventories.durations import format_duration
 
 
 @dataclass

@@ -7,17 +7,15 @@ from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from inventories.errors import TrainrigError
-from inventories.loader import cluster_name
-from inventories.providers import REGISTRY
-from inventories.schema import Inventory
-from provision import ledger
-from provision.cluster import Cluster
 from trainrig.cluster.plan import LaunchPlan
 from trainrig.cluster.select import cluster_named
 from trainrig.cluster.workspace import confirm_large_upload
 from trainrig.context import Context
 from trainrig.formats import counted
+from trainrig.inventories.errors import TrainrigError
+from trainrig.inventories.loader import cluster_name
+from trainrig.inventories.providers import REGISTRY
+from trainrig.inventories.schema import Inventory
 from trainrig.jobs.grid import (
     Trial,
     create_trials,
@@ -32,6 +30,8 @@ from trainrig.jobs.grid import (
 from trainrig.jobs.preflight import approve_launch
 from trainrig.jobs.resume import choose_job, trials_to_resume
 from trainrig.jobs.spec import JobOptions, JobSpec, fill, new_spec, resumed_spec, save_spec
+from trainrig.provision import ledger
+from trainrig.provision.cluster import Cluster
 from trainrig.results.record import Claim, RunRecord, Status
 from trainrig.results.runs import RunFolder, find_run, unfinished_records
 

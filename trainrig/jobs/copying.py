@@ -7,19 +7,19 @@ import re
 import threading
 import time
 
-from inventories.durations import format_duration
-from inventories.errors import TrainrigError
-from provision.cluster import Cluster
-from provision.traffic import copy_interval
-from remote.agent import snapshots
-from remote.agent.protocol import SIZE_LIMIT
-from remote.progress import Progress
-from remote.session import Session
-from remote.sync.snapshots import Backlog
 from trainrig.cluster.connect import LOGIN_ERRORS
 from trainrig.context import Context
 from trainrig.formats import printable, size
+from trainrig.inventories.durations import format_duration
+from trainrig.inventories.errors import TrainrigError
 from trainrig.jobs.buckets import RESUMED_ELSEWHERE, try_to_catch_up
+from trainrig.provision.cluster import Cluster
+from trainrig.provision.traffic import copy_interval
+from trainrig.remote.agent import snapshots
+from trainrig.remote.agent.protocol import SIZE_LIMIT
+from trainrig.remote.progress import Progress
+from trainrig.remote.session import Session
+from trainrig.remote.sync.snapshots import Backlog
 from trainrig.results.outcome import HostOutcome
 from trainrig.results.runs import RunFolder
 

@@ -6,13 +6,13 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
-from inventories.errors import TrainrigError
-from remote.agent.protocol import Card, CardRequest
 from trainrig.formats import counted
+from trainrig.inventories.errors import TrainrigError
+from trainrig.remote.agent.protocol import Card, CardRequest
 
 if TYPE_CHECKING:
-    from remote.session import Session
     from trainrig.cluster.connect import ConnectionGroup
+    from trainrig.remote.session import Session
 
 Devices = int | str | Sequence[int]
 """A count, card numbers, or either as the flag takes it."""
@@ -86,7 +86,7 @@ def _cards(
     if not facts.gpus:
         pretended = paid.count if group.target.rehearsal and paid and paid.kind == "gpu" else 0
         return [Card(number, None) for number in range(pretended)], [], False
-    from images.devices import choose_devices
+    from trainrig.images.devices import choose_devices
 
     chosen = choose_devices(facts, env)
     # Without a driver, cards of one model compare equal.

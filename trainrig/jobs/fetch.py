@@ -4,18 +4,6 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from images.boot import render_boot
-from inventories.errors import TrainrigError
-from provision import ledger
-from provision.cluster import Cluster
-from provision.launching import launch
-from provision.planning import plan
-from provision.teardown import remove_machines_except
-from remote.agent import facts, jobs, outputs
-from remote.agent.protocol import JobStatus
-from remote.parallel import gather
-from remote.session import Session
-from remote.ssh.connection import stall_seconds
 from trainrig.cluster.connect import LOGIN_ERRORS, ConnectionGroup, MachineLost
 from trainrig.cluster.metadata import first_logins, runs_started_on
 from trainrig.cluster.select import cluster_hosts, provider_of, run_hosts
@@ -24,11 +12,23 @@ from trainrig.context import Context
 from trainrig.errors import Unfetched
 from trainrig.events import RunFetched
 from trainrig.formats import counted, printable, short_path
+from trainrig.images.boot import render_boot
+from trainrig.inventories.errors import TrainrigError
 from trainrig.jobs.buckets import try_to_catch_up
 from trainrig.jobs.copying import size_limit
 from trainrig.jobs.finalise import attach
 from trainrig.jobs.follow import FETCH_NOW, STOP_GRACE_SECONDS, FollowOptions
 from trainrig.jobs.select import adopt_runs
+from trainrig.provision import ledger
+from trainrig.provision.cluster import Cluster
+from trainrig.provision.launching import launch
+from trainrig.provision.planning import plan
+from trainrig.provision.teardown import remove_machines_except
+from trainrig.remote.agent import facts, jobs, outputs
+from trainrig.remote.agent.protocol import JobStatus
+from trainrig.remote.parallel import gather
+from trainrig.remote.session import Session
+from trainrig.remote.ssh.connection import stall_seconds
 from trainrig.results.outcome import RunOutcome
 from trainrig.results.runs import RunFolder, run_folder, unfinished_records
 

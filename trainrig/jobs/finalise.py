@@ -7,17 +7,17 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 
-from inventories.errors import TrainrigError
-from provision import ledger
-from provision.cluster import Cluster
-from provision.errors import ProvisionError
 from trainrig.cluster.connect import ConnectionGroup
 from trainrig.cluster.project_checks import explain_missing_files
 from trainrig.cluster.select import cluster_with_id, run_hosts
 from trainrig.context import Context
 from trainrig.events import GridDetached, RunDetached
+from trainrig.inventories.errors import TrainrigError
 from trainrig.jobs.buckets import fetch_from_bucket
 from trainrig.jobs.follow import FollowOptions, follow
+from trainrig.provision import ledger
+from trainrig.provision.cluster import Cluster
+from trainrig.provision.errors import ProvisionError
 from trainrig.results import state
 from trainrig.results.costs import record_cost
 from trainrig.results.outcome import HostOutcome, RunOutcome, combine_outcomes
@@ -121,7 +121,7 @@ def _outcome_from_bucket(context: Context, run: RunFolder, host: HostOutcome) ->
 
 def _mark_reclaimed(cluster: Cluster, record: RunRecord, hosts: list[HostOutcome]) -> None:
     """A job that was killed may have been so by its machine's shutdown. The cloud knows."""
-    from provision.recovery import machine_states
+    from trainrig.provision.recovery import machine_states
 
     machines = dict(zip(record.attempts[-1].hosts, record.attempts[-1].machines, strict=True))
     present = {host.machine_id for host in cluster.hosts}

@@ -10,27 +10,27 @@ from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING
 
-from inventories.errors import TrainrigError
-from inventories.retry import Backoff, retry
-from provision.cluster import Cluster
-from remote.agent import extra_files, jobs, outputs
-from remote.agent.protocol import TaskState
-from remote.errors import HostKeyRefused, LoginRefused, Unreachable
-from remote.session import Session
-from remote.ssh.connection import stall_seconds
-from remote.sync.snapshots import TooLarge, Unreadable
-from remote.tasks import LogReader
 from trainrig.cluster.connect import ConnectionGroup, MachineLost
 from trainrig.context import Context
 from trainrig.events import JobStarted, Output, ReclaimNoticed
 from trainrig.formats import printable
+from trainrig.inventories.errors import TrainrigError
+from trainrig.inventories.retry import Backoff, retry
 from trainrig.jobs.copying import BackgroundCopier, OutputCopier, fetch_last_snapshot, size_limit
+from trainrig.provision.cluster import Cluster
+from trainrig.remote.agent import extra_files, jobs, outputs
+from trainrig.remote.agent.protocol import TaskState
+from trainrig.remote.errors import HostKeyRefused, LoginRefused, Unreachable
+from trainrig.remote.session import Session
+from trainrig.remote.ssh.connection import stall_seconds
+from trainrig.remote.sync.snapshots import TooLarge, Unreadable
+from trainrig.remote.tasks import LogReader
 from trainrig.results import state
 from trainrig.results.outcome import HostOutcome
 from trainrig.results.runs import RunFolder
 
 if TYPE_CHECKING:
-    from remote.agent.protocol import StopReason
+    from trainrig.remote.agent.protocol import StopReason
 
 STOP_GRACE_SECONDS = 60
 PEER_GRACE_SECONDS = 10

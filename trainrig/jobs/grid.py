@@ -10,9 +10,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from inventories.errors import TrainrigError
-from inventories.schema import Inventory
 from trainrig.context import Context
+from trainrig.inventories.errors import TrainrigError
+from trainrig.inventories.schema import Inventory
 from trainrig.jobs.spec import PARAMETER_NAME, JobOptions, JobSpec, fill, new_spec, resumed_spec, save_spec
 from trainrig.results.code import save_code
 from trainrig.results.record import RunRecord, Status

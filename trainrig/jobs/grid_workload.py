@@ -8,8 +8,6 @@ import time
 from contextlib import suppress
 from dataclasses import replace
 
-from remote.errors import RemoteError
-from remote.parallel import raise_failures
 from trainrig.cluster.connect import ConnectionGroup
 from trainrig.cluster.outlook import Forecast
 from trainrig.cluster.select import TargetHosts, cluster_hosts, cluster_named
@@ -20,6 +18,8 @@ from trainrig.jobs.grid import FINISHED, Trial, is_called_off
 from trainrig.jobs.spec import is_trainer
 from trainrig.jobs.spread import Spread
 from trainrig.jobs.workload import MOVE_GRACE_SECONDS, NOT_STARTED
+from trainrig.remote.errors import RemoteError
+from trainrig.remote.parallel import raise_failures
 from trainrig.results.outcome import RunOutcome
 from trainrig.results.record import RunRecord, Status, add_to_timeline
 

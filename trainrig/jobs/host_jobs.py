@@ -4,20 +4,20 @@ from __future__ import annotations
 
 import json
 
-from images.requirements import frameworks
-from images.stack import Stack
-from remote.agent.masking import reveal
-from remote.agent.protocol import CardRequest, Fingerprint, HostJob, InstalledStack
-from remote.launchers import Node, assign_ranks, notice_source
-from remote.session import Session
 from trainrig.cluster.connect import ConnectionGroup
 from trainrig.cluster.setup import Stacks, stack_spec
+from trainrig.images.requirements import frameworks
+from trainrig.images.stack import Stack
 from trainrig.jobs.buckets import run_storage
 from trainrig.jobs.copying import size_limit
 from trainrig.jobs.devices import card_request
 from trainrig.jobs.follow import PEER_GRACE_SECONDS
 from trainrig.jobs.keras import keras_variables
 from trainrig.jobs.spec import JobSpec
+from trainrig.remote.agent.masking import reveal
+from trainrig.remote.agent.protocol import CardRequest, Fingerprint, HostJob, InstalledStack
+from trainrig.remote.launchers import Node, assign_ranks, notice_source
+from trainrig.remote.session import Session
 from trainrig.results.record import RunRecord
 from trainrig.results.runs import file_name
 from trainrig.results.tuned import tuned_records

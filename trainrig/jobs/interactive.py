@@ -12,16 +12,16 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 
-from inventories.errors import TrainrigError
-from remote.agent.protocol import Terminal
-from remote.agent.terminal import send_keys
-from remote.session import Session
 from trainrig.cluster.connect import ConnectionGroup
 from trainrig.cluster.select import run_hosts
 from trainrig.context import Context
 from trainrig.events import Event, Output
+from trainrig.inventories.errors import TrainrigError
 from trainrig.jobs.finalise import wait_and_finalise
 from trainrig.jobs.follow import FollowOptions
+from trainrig.remote.agent.protocol import Terminal
+from trainrig.remote.agent.terminal import send_keys
+from trainrig.remote.session import Session
 from trainrig.results.outcome import RunOutcome
 from trainrig.results.runs import RunFolder
 

@@ -6,7 +6,7 @@ import json
 from dataclasses import replace
 from pathlib import Path
 
-from inventories.errors import TrainrigError
+from trainrig.inventories.errors import TrainrigError
 from trainrig.jobs.spec import JobSpec, is_trainer
 from trainrig.results.tuned import tuned_records
 

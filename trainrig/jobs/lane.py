@@ -9,13 +9,9 @@ from collections import deque
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
-from inventories.errors import TrainrigError
-from remote.agent import facts, jobs, tasks
-from remote.agent.protocol import TaskState
-from remote.errors import Unreachable
-from remote.session import Session
 from trainrig.cluster.connect import ConnectionGroup
 from trainrig.cluster.setup import Stacks
+from trainrig.inventories.errors import TrainrigError
 from trainrig.jobs.copying import COPY_SECONDS, URGENT_COPY_SECONDS, OutputCopier
 from trainrig.jobs.finalise import wait_and_finalise
 from trainrig.jobs.follow import FETCH_IF_ENDED
@@ -24,13 +20,17 @@ from trainrig.jobs.host_jobs import card_requests
 from trainrig.jobs.restore import restore_output
 from trainrig.jobs.spec import JobSpec
 from trainrig.jobs.submit import start_attempt
+from trainrig.remote.agent import facts, jobs, tasks
+from trainrig.remote.agent.protocol import TaskState
+from trainrig.remote.errors import Unreachable
+from trainrig.remote.session import Session
 from trainrig.results import state
 from trainrig.results.outcome import RunOutcome
 from trainrig.results.record import Attempt, Status
 from trainrig.results.runs import RunFolder
 
 if TYPE_CHECKING:
-    from remote.agent.protocol import StopReason
+    from trainrig.remote.agent.protocol import StopReason
 
 
 @dataclass(eq=False)

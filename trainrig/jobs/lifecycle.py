@@ -7,10 +7,6 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
-from inventories.errors import TrainrigError
-from provision import ledger
-from provision.cluster import Cluster
-from provision.errors import GoingDown
 from trainrig.cluster.budget import keep_budget
 from trainrig.cluster.launch import launch
 from trainrig.cluster.outlook import Forecast
@@ -21,10 +17,14 @@ from trainrig.context import Context
 from trainrig.errors import Unfetched
 from trainrig.events import ClusterKept, Failure, RunResumable
 from trainrig.formats import short_path
+from trainrig.inventories.errors import TrainrigError
 from trainrig.jobs.claim import ClaimedRun
 from trainrig.jobs.fetch import discard_all, fetch_all
 from trainrig.jobs.finalise import detach_on_interrupt
 from trainrig.jobs.policy import Decision, Situation, decide
+from trainrig.provision import ledger
+from trainrig.provision.cluster import Cluster
+from trainrig.provision.errors import GoingDown
 from trainrig.results.record import Status
 from trainrig.results.state import ENDED
 

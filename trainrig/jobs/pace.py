@@ -9,10 +9,10 @@ import time
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 
-from inventories.files import write_atomically
-from remote.agent.records import read_record
 from trainrig.cluster.outlook import Forecast
+from trainrig.inventories.files import write_atomically
 from trainrig.jobs.spec import JobSpec, is_trainer
+from trainrig.remote.agent.records import read_record
 from trainrig.results.record import Attempt, RunRecord, Status
 from trainrig.results.runs import RunFolder
 

@@ -5,16 +5,6 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
-from images.boot import render_boot
-from inventories.errors import TrainrigError
-from inventories.loader import cluster_name
-from inventories.schema import Inventory
-from inventories.vocabulary import Accelerator
-from provision.launching import launch
-from provision.offers import Offer
-from provision.planning import plan
-from provision.teardown import teardown
-from remote.errors import RemoteError
 from trainrig.cluster.connect import ConnectionGroup
 from trainrig.cluster.launch import has_running_machines
 from trainrig.cluster.plan import LaunchPlan, confirm_cost, make_plan, with_project_checked
@@ -23,7 +13,17 @@ from trainrig.cluster.setup import choose_stacks, install, stale_stacks
 from trainrig.cluster.workspace import Workspace, send_workspace
 from trainrig.context import Context
 from trainrig.events import Output, PlanReady
+from trainrig.images.boot import render_boot
+from trainrig.inventories.errors import TrainrigError
+from trainrig.inventories.loader import cluster_name
+from trainrig.inventories.schema import Inventory
+from trainrig.inventories.vocabulary import Accelerator
 from trainrig.jobs.spec import is_trainer
+from trainrig.provision.launching import launch
+from trainrig.provision.offers import Offer
+from trainrig.provision.planning import plan
+from trainrig.provision.teardown import teardown
+from trainrig.remote.errors import RemoteError
 
 _WOULD_FAIL = 2
 """The trainer's exit status. Any other failure is this computer's, and says nothing about the TPU."""

@@ -9,9 +9,6 @@ from concurrent.futures import Future, wait
 from dataclasses import replace
 from itertools import takewhile
 
-from remote.agent import cards
-from remote.parallel import on_each
-from remote.session import Session
 from trainrig.cluster.connect import ConnectionGroup
 from trainrig.cluster.setup import Stacks, choose_stacks, install, run_host_steps, stale_stacks
 from trainrig.cluster.workspace import Workspace, send_workspace
@@ -19,6 +16,9 @@ from trainrig.jobs.buckets import prepare_buckets
 from trainrig.jobs.devices import card_request
 from trainrig.jobs.restore import restore_output
 from trainrig.jobs.spec import JobSpec
+from trainrig.remote.agent import cards
+from trainrig.remote.parallel import on_each
+from trainrig.remote.session import Session
 from trainrig.results.runs import RunFolder
 
 _NEED_THE_PROJECT = ("requirements", "setup", "tpu-worker", "verify")

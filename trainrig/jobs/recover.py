@@ -7,9 +7,6 @@ import time
 from dataclasses import replace
 from functools import partial
 
-from provision import ledger, recovery
-from provision.cluster import Cluster
-from remote.errors import RemoteError
 from trainrig.cluster.launch import first_login, reload_live, retry_until_deadline
 from trainrig.cluster.select import provider_of
 from trainrig.context import Context
@@ -18,6 +15,9 @@ from trainrig.jobs.fetch import fetch_all
 from trainrig.jobs.policy import Decision, Situation, decide
 from trainrig.jobs.watch import Watch
 from trainrig.jobs.workload import NOT_STARTED, Workload
+from trainrig.provision import ledger, recovery
+from trainrig.provision.cluster import Cluster
+from trainrig.remote.errors import RemoteError
 from trainrig.results.outcome import RunOutcome
 from trainrig.results.record import Status
 

@@ -6,21 +6,21 @@ import secrets
 import time
 from contextlib import suppress
 
-from inventories.errors import TrainrigError
-from remote.agent import outputs, peer_copy, restored, trees
-from remote.agent.activity import is_note
-from remote.agent.files import mtime_of, size_of
-from remote.agent.protocol import BucketStep, RestoreOutput, Storage
-from remote.errors import RemoteError
-from remote.parallel import on_each
-from remote.session import Json, Session
-from remote.sync.push import Difference, push
-from remote.sync.tree import Tree
 from trainrig.cluster.connect import ConnectionGroup
 from trainrig.cluster.workspace import Workspace
 from trainrig.events import Progress
 from trainrig.formats import counted, printable
+from trainrig.inventories.errors import TrainrigError
 from trainrig.jobs.buckets import catch_up, run_bucket_steps, run_storage
+from trainrig.remote.agent import outputs, peer_copy, restored, trees
+from trainrig.remote.agent.activity import is_note
+from trainrig.remote.agent.files import mtime_of, size_of
+from trainrig.remote.agent.protocol import BucketStep, RestoreOutput, Storage
+from trainrig.remote.errors import RemoteError
+from trainrig.remote.parallel import on_each
+from trainrig.remote.session import Json, Session
+from trainrig.remote.sync.push import Difference, push
+from trainrig.remote.sync.tree import Tree
 from trainrig.results.runs import RunFolder
 
 

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from inventories.errors import TrainrigError
-from inventories.schema import Inventory
 from trainrig.cluster.select import TargetHosts
 from trainrig.context import Context
+from trainrig.inventories.errors import TrainrigError
+from trainrig.inventories.schema import Inventory
 from trainrig.jobs.finalise import attach
 from trainrig.jobs.follow import FETCH_NOW
 from trainrig.jobs.grid import unfinished

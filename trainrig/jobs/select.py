@@ -4,17 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from inventories.errors import TrainrigError
-from inventories.schema import Inventory
-from remote.agent import monitor
-from remote.agent.protocol import JobStatus
-from remote.session import Session
 from trainrig.cluster.connect import ConnectionGroup
 from trainrig.cluster.metadata import stored_ssh_flags
 from trainrig.cluster.select import find_clusters, find_hosts
 from trainrig.context import Context
 from trainrig.errors import NoSuchRun
+from trainrig.inventories.errors import TrainrigError
+from trainrig.inventories.schema import Inventory
 from trainrig.jobs.buckets import recreate_from_bucket
+from trainrig.remote.agent import monitor
+from trainrig.remote.agent.protocol import JobStatus
+from trainrig.remote.session import Session
 from trainrig.results import state
 from trainrig.results.record import Attempt, RunRecord, Status
 from trainrig.results.runs import RunFolder, create_run, find_run, run_folder, started_records

@@ -8,13 +8,13 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from functools import partial
 
-from inventories.errors import TrainrigError, did_you_mean
-from inventories.schema import Inventory
-from remote.agent.masking import PLACEHOLDER, conceal
-from remote.agent.protocol import Terminal
 from trainrig.cluster.secrets import secrets_in_shell, without_secrets
 from trainrig.cluster.workspace import Workspace, read_workspace
 from trainrig.context import Context
+from trainrig.inventories.errors import TrainrigError, did_you_mean
+from trainrig.inventories.schema import Inventory
+from trainrig.remote.agent.masking import PLACEHOLDER, conceal
+from trainrig.remote.agent.protocol import Terminal
 from trainrig.results.code import load_code, save_code
 from trainrig.results.git import git_state
 from trainrig.results.record import RunRecord

@@ -11,24 +11,24 @@ import time
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from inventories.errors import TrainrigError
-from remote.errors import Unreachable
-from remote.parallel import on_each
-from remote.session import Session
 from trainrig.cluster.connect import LOGIN_ERRORS, ConnectionGroup, MachineLost
 from trainrig.cluster.setup import Stacks
 from trainrig.errors import Busy
 from trainrig.events import ReclaimNoticed, TrialEnded
+from trainrig.inventories.errors import TrainrigError
 from trainrig.jobs.copying import COPY_SECONDS
 from trainrig.jobs.follow import STOP_GRACE_SECONDS, is_worth_waiting
 from trainrig.jobs.grid import FINISHED, Trial, is_called_off
 from trainrig.jobs.lane import Lane, Queued
 from trainrig.jobs.prepare import prepare_hosts
+from trainrig.remote.errors import Unreachable
+from trainrig.remote.parallel import on_each
+from trainrig.remote.session import Session
 from trainrig.results.record import Attempt, Status
 from trainrig.results.runs import RunFolder
 
 if TYPE_CHECKING:
-    from remote.agent.protocol import StopReason
+    from trainrig.remote.agent.protocol import StopReason
 
 _SENT_BETWEEN_LOOKS = 8
 _MACHINE_IS_ENDING: dict[str | None, str] = {

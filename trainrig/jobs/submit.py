@@ -5,14 +5,6 @@ from __future__ import annotations
 import shlex
 import time
 
-from inventories.errors import TrainrigError
-from remote.agent import jobs, tasks
-from remote.agent.protocol import Fingerprint, HostJob, TaskState
-from remote.launchers import lock_order
-from remote.parallel import gather
-from remote.session import Session
-from remote.sync.push import compare, push
-from remote.sync.tree import Tree
 from trainrig import __version__
 from trainrig.cluster.connect import ConnectionGroup
 from trainrig.cluster.metadata import note_run, read_metadata, stored_ssh_flags
@@ -20,12 +12,20 @@ from trainrig.cluster.secrets import without_secrets
 from trainrig.cluster.setup import Stacks
 from trainrig.errors import Busy
 from trainrig.events import JobQueued, JobStarted
+from trainrig.inventories.errors import TrainrigError
 from trainrig.jobs.buckets import run_storage
 from trainrig.jobs.devices import share_of_host
 from trainrig.jobs.follow import note_begun
 from trainrig.jobs.host_jobs import card_requests, host_jobs
 from trainrig.jobs.prepare import prepare_hosts
 from trainrig.jobs.spec import JobSpec
+from trainrig.remote.agent import jobs, tasks
+from trainrig.remote.agent.protocol import Fingerprint, HostJob, TaskState
+from trainrig.remote.launchers import lock_order
+from trainrig.remote.parallel import gather
+from trainrig.remote.session import Session
+from trainrig.remote.sync.push import compare, push
+from trainrig.remote.sync.tree import Tree
 from trainrig.results import state
 from trainrig.results.record import Attempt
 from trainrig.results.runs import RunFolder
@@ -95,7 +95,7 @@ def _fingerprints(spec: JobSpec, run: RunFolder) -> list[Fingerprint]:
     """Adds those of this attempt's secrets to the run's, and returns them all."""
     known = read_fingerprints(run)
     if spec.workspace.secrets:
-        from remote.agent.fingerprints import fingerprints_of
+        from trainrig.remote.agent.fingerprints import fingerprints_of
 
         save_fingerprints(run, known := fingerprints_of(spec.workspace.secrets.values(), known))
     return known

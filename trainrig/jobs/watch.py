@@ -9,14 +9,6 @@ from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 
-from inventories.errors import TrainrigError
-from provision import ledger, recovery
-from provision.budget import budget_left, hourly_ceiling
-from provision.cluster import Cluster
-from provision.errors import GoingDown, OverLimit, TryAgain, Unconfirmed, Unwritable
-from provision.offers import Offer
-from provision.spot_policy import Advice
-from remote.launchers import notice_source
 from trainrig.cluster.budget import BudgetKeeper
 from trainrig.cluster.deadline import move_deadline
 from trainrig.cluster.launch import image_key, reload_live
@@ -25,8 +17,16 @@ from trainrig.cluster.outlook import Forecast, outlook_of, wants_spot
 from trainrig.cluster.select import provider_of
 from trainrig.context import Context
 from trainrig.events import Event, JobStarted, ReclaimNoticed
+from trainrig.inventories.errors import TrainrigError
 from trainrig.jobs.changeover import Changeover
 from trainrig.jobs.workload import Workload
+from trainrig.provision import ledger, recovery
+from trainrig.provision.budget import budget_left, hourly_ceiling
+from trainrig.provision.cluster import Cluster
+from trainrig.provision.errors import GoingDown, OverLimit, TryAgain, Unconfirmed, Unwritable
+from trainrig.provision.offers import Offer
+from trainrig.provision.spot_policy import Advice
+from trainrig.remote.launchers import notice_source
 
 # How often the job is looked at, and the cluster.
 _TICK_SECONDS, _UPKEEP_SECONDS = 2.0, 60.0

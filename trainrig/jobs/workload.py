@@ -5,7 +5,6 @@ from __future__ import annotations
 import time
 from typing import Protocol
 
-from remote.agent import jobs
 from trainrig.cluster.connect import ConnectionGroup
 from trainrig.cluster.outlook import Forecast
 from trainrig.cluster.select import TargetHosts, run_hosts
@@ -18,6 +17,7 @@ from trainrig.jobs.pace import Pace
 from trainrig.jobs.policy import Decision, Situation, decide
 from trainrig.jobs.resume import hosts_for
 from trainrig.jobs.submit import refuse_if_busy, submit
+from trainrig.remote.agent import jobs
 from trainrig.results.outcome import RunOutcome
 from trainrig.results.record import Claim, Status, add_to_timeline
 

@@ -7,12 +7,12 @@ import os
 import shutil
 from pathlib import Path
 
-from inventories.errors import TrainrigError
-from inventories.files import write_atomically
-from remote.agent.files import file_stat, size_of
-from remote.agent.records import read_record
-from remote.agent.transfer import Outgoing
-from remote.sync.tree import FOLDER, Tree
+from trainrig.inventories.errors import TrainrigError
+from trainrig.inventories.files import write_atomically
+from trainrig.remote.agent.files import file_stat, size_of
+from trainrig.remote.agent.records import read_record
+from trainrig.remote.agent.transfer import Outgoing
+from trainrig.remote.sync.tree import FOLDER, Tree
 from trainrig.results.runs import RunFolder
 
 FORMAT = 1

@@ -11,10 +11,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
-from inventories.durations import format_duration
-from inventories.errors import TrainrigError
-from inventories.files import write_atomically
 from trainrig.formats import clock_time, number
+from trainrig.inventories.durations import format_duration
+from trainrig.inventories.errors import TrainrigError
+from trainrig.inventories.files import write_atomically
 from trainrig.results import curves
 from trainrig.results.listing import RunSummary, cost_text, higher_is_better, leading_metrics
 from trainrig.results.metrics import find_sources

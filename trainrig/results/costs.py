@@ -5,8 +5,8 @@ from __future__ import annotations
 import time
 from dataclasses import replace
 
-from provision.cluster import Cluster
 from trainrig.formats import money
+from trainrig.provision.cluster import Cluster
 from trainrig.results.record import RunRecord
 
 

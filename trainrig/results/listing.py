@@ -13,11 +13,11 @@ from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
-from inventories.errors import TrainrigError, did_you_mean
-from remote.agent.files import file_stat
-from remote.agent.records import read_record, write_record
 from trainrig.errors import NoSuchRun
 from trainrig.formats import money
+from trainrig.inventories.errors import TrainrigError, did_you_mean
+from trainrig.remote.agent.files import file_stat
+from trainrig.remote.agent.records import read_record, write_record
 from trainrig.results.metrics import NOT_RESULTS, find_sources, last_values, numbers_in
 from trainrig.results.record import GitState, RunRecord, Status
 from trainrig.results.report import result_of

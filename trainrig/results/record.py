@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, fields
 from enum import Enum
 from typing import Any
 
-from provision.cluster import Cluster
+from trainrig.provision.cluster import Cluster
 
 FORMAT = 2
 """Format 1 has no `label`, `params`, `grid`, `git`, `overrides`, `discarded`, `devices` or queued status."""

@@ -9,11 +9,11 @@ from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from images.rendering import compiled_templates
-from inventories.durations import format_duration
-from inventories.files import write_atomically
-from remote.agent.records import read_record
 from trainrig.formats import clock_time
+from trainrig.images.rendering import compiled_templates
+from trainrig.inventories.durations import format_duration
+from trainrig.inventories.files import write_atomically
+from trainrig.remote.agent.records import read_record
 from trainrig.results import curves
 from trainrig.results.costs import describe_cost
 from trainrig.results.record import RunRecord

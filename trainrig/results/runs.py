@@ -14,11 +14,11 @@ from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import quote
 
-from inventories.errors import TrainrigError, did_you_mean
-from inventories.files import file_lock, write_atomically
-from remote.sync.mirror import Mirror
-from remote.sync.snapshots import SnapshotCopy
 from trainrig.errors import NoSuchRun
+from trainrig.inventories.errors import TrainrigError, did_you_mean
+from trainrig.inventories.files import file_lock, write_atomically
+from trainrig.remote.sync.mirror import Mirror
+from trainrig.remote.sync.snapshots import SnapshotCopy
 from trainrig.results.record import FORMAT, RunRecord, add_to_timeline
 from trainrig.results.state import ENDED
 

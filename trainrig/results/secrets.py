@@ -7,10 +7,10 @@ import os
 from collections.abc import Iterable, Mapping
 from typing import Any, TypeVar
 
-from inventories.files import write_atomically
-from remote.agent.masking import SHORTEST_SECRET, Mask
-from remote.agent.protocol import Fingerprint
-from remote.agent.records import read_record
+from trainrig.inventories.files import write_atomically
+from trainrig.remote.agent.masking import SHORTEST_SECRET, Mask
+from trainrig.remote.agent.protocol import Fingerprint
+from trainrig.remote.agent.records import read_record
 from trainrig.results.record import RunRecord
 from trainrig.results.runs import RunFolder
 
@@ -43,7 +43,7 @@ class Secrets:
 
     def masked(self, text: str) -> str:
         if self._fingerprints:
-            from remote.agent.fingerprints import mask_text
+            from trainrig.remote.agent.fingerprints import mask_text
 
             text = mask_text(text, self._fingerprints)
         if self._values:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
 
-from provision.cluster import Cluster
+from trainrig.provision.cluster import Cluster
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from enum import Enum, auto
 
-from inventories.errors import TrainrigError
+from trainrig.inventories.errors import TrainrigError
 from trainrig.results.outcome import RunOutcome
 from trainrig.results.record import Attempt, RunRecord, Status, add_to_timeline
 

@@ -6,8 +6,8 @@ import json
 from pathlib import Path
 from typing import Any
 
-from inventories.files import write_atomically
-from remote.agent.records import read_record
+from trainrig.inventories.files import write_atomically
+from trainrig.remote.agent.records import read_record
 
 _KEPT = 50
 Json = dict[str, Any]

@@ -145,7 +145,7 @@ def board(
 
     Each RUN is an id or its beginning, a grid's id, or a label.
     """
-    from inventories.errors import TrainrigError
+    from trainrig.inventories.errors import TrainrigError
 
     if port is not None and not (port.isdecimal() and int(port) < 65536):
         raise TrainrigError(f"--port {port} is not a port number.")
@@ -190,8 +190,8 @@ def cp(
 
     Write the hosts' side as :PATH or HOST:PATH. A relative one starts in the project's copy.
     """
-    from inventories.errors import TrainrigError
     from trainrig.formats import counted, size
+    from trainrig.inventories.errors import TrainrigError
     from trainrig.terminal import output
 
     if len(command) < 2:

@@ -39,7 +39,7 @@ def train(
 
     Anything after `--` replaces the inventory's `job.command`. Exits with the job's code.
     """
-    from inventories.errors import TrainrigError
+    from trainrig.inventories.errors import TrainrigError
 
     if interactive and json:
         raise TrainrigError("--interactive and --json both need standard output.", "Keep one of them.")

@@ -41,8 +41,8 @@ def runs(
 
     Each RUN is an id or its beginning, a grid's id, or a label. Default: all.
     """
-    from inventories.errors import TrainrigError
     from trainrig.formats import short_path
+    from trainrig.inventories.errors import TrainrigError
     from trainrig.terminal import output
     from trainrig.terminal.runs import show_pruned, show_runs
 

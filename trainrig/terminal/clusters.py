@@ -7,12 +7,12 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from inventories.durations import format_duration
-from provision import ledger
-from provision.cluster import Cluster
 from trainrig.cluster.select import provider_of
 from trainrig.cluster.summary import billing_clause, cluster_summary
 from trainrig.formats import clock_time, counted, money
+from trainrig.inventories.durations import format_duration
+from trainrig.provision import ledger
+from trainrig.provision.cluster import Cluster
 from trainrig.results.costs import describe_cost
 from trainrig.terminal import output
 from trainrig.terminal.tables import table

@@ -6,9 +6,9 @@ import shlex
 from collections.abc import Sequence
 from dataclasses import asdict, replace
 
-from provision.cluster import Cluster
 from trainrig.cluster.select import cluster_with_id
 from trainrig.formats import counted
+from trainrig.provision.cluster import Cluster
 from trainrig.results.outcome import RunOutcome
 from trainrig.results.record import Status
 from trainrig.results.runs import RunFolder

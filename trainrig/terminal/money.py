@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from inventories.durations import format_duration
-from inventories.providers import REGISTRY
 from trainrig.formats import clock_time, counted, money, printable
+from trainrig.inventories.durations import format_duration
+from trainrig.inventories.providers import REGISTRY
 from trainrig.terminal import output
 from trainrig.terminal.tables import table
 

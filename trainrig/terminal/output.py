@@ -13,9 +13,9 @@ from collections import deque
 from dataclasses import dataclass, field
 from typing import TextIO
 
-from inventories.errors import TrainrigError
 from trainrig.context import require_consent
 from trainrig.formats import short_path
+from trainrig.inventories.errors import TrainrigError
 
 _lock = threading.RLock()
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")

@@ -9,9 +9,9 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
-from inventories.durations import format_duration
-from remote.ssh.masters import prompt_lock
 from trainrig.events import Progress
+from trainrig.inventories.durations import format_duration
+from trainrig.remote.ssh.masters import prompt_lock
 from trainrig.terminal import output
 from trainrig.terminal.tables import render
 

@@ -8,12 +8,12 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from inventories.durations import format_duration
-from inventories.overrides import format_override
-from inventories.providers import REGISTRY
-from provision.cluster import Cluster
 from trainrig.cluster.select import cluster_with_id
 from trainrig.formats import number, printable, short_path, size
+from trainrig.inventories.durations import format_duration
+from trainrig.inventories.overrides import format_override
+from trainrig.inventories.providers import REGISTRY
+from trainrig.provision.cluster import Cluster
 from trainrig.results.costs import describe_cost
 from trainrig.results.outcome import RunOutcome
 from trainrig.results.record import RunRecord, Status

@@ -5,8 +5,8 @@ from __future__ import annotations
 import shlex
 from typing import Any
 
-from inventories.durations import format_duration
 from trainrig.formats import printable, size
+from trainrig.inventories.durations import format_duration
 from trainrig.results.costs import describe_cost
 from trainrig.terminal.tables import table
 

@@ -5,13 +5,6 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from images.generalise import generalise_script
-from inventories.errors import TrainrigError, did_you_mean
-from inventories.providers import REGISTRY
-from inventories.schema import Inventory
-from provision import baking
-from remote.agent import machine
-from remote.session import Session
 from trainrig.cluster.connect import ConnectionGroup
 from trainrig.cluster.launch import image_key
 from trainrig.cluster.select import (
@@ -25,8 +18,15 @@ from trainrig.cluster.select import (
 )
 from trainrig.cluster.workspace import read_workspace
 from trainrig.context import Context
+from trainrig.images.generalise import generalise_script
+from trainrig.inventories.errors import TrainrigError, did_you_mean
+from trainrig.inventories.providers import REGISTRY
+from trainrig.inventories.schema import Inventory
 from trainrig.jobs.fetch import fetch_all
 from trainrig.jobs.submit import refuse_if_busy
+from trainrig.provision import baking
+from trainrig.remote.agent import machine
+from trainrig.remote.session import Session
 from trainrig.workflows.setup import set_up
 
 

@@ -13,12 +13,12 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from inventories.errors import TrainrigError
-from provision.errors import MissingExtra
 from trainrig.context import Context
 from trainrig.formats import counted, printable
+from trainrig.inventories.errors import TrainrigError
 from trainrig.jobs.finalise import attach
 from trainrig.jobs.follow import FollowOptions
+from trainrig.provision.errors import MissingExtra
 from trainrig.results.runs import RunFolder
 
 _REFRESH_SECONDS = 2

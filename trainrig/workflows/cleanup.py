@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from provision import cleanup, ledger
 from trainrig.cluster.select import launch_inventory
 from trainrig.context import Context
 from trainrig.events import Failure
+from trainrig.provision import cleanup, ledger
 
 
 def find_resources(context: Context) -> cleanup.Survey:

@@ -7,14 +7,14 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from inventories.errors import TrainrigError
-from remote.agent import copying
-from remote.agent.files import host_name
-from remote.agent.wire import AgentError
-from remote.session import Frame, Session
 from trainrig.cluster.connect import ConnectionGroup
 from trainrig.cluster.select import find_hosts
 from trainrig.context import Context
+from trainrig.inventories.errors import TrainrigError
+from trainrig.remote.agent import copying
+from trainrig.remote.agent.files import host_name
+from trainrig.remote.agent.wire import AgentError
+from trainrig.remote.session import Frame, Session
 
 # As for scp, a colon after a slash belongs to a local name.
 _ON_HOST = re.compile(r"((?:[^/:\[]|\[[^/\]]*\])*):(.*)", re.DOTALL)

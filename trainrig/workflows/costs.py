@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from provision import ledger
 from trainrig.cluster.select import provider_of
 from trainrig.cluster.summary import cluster_summary
 from trainrig.context import Context
 from trainrig.events import Failure
+from trainrig.provision import ledger
 from trainrig.results.spending import MonthlyCost, hourly_rate, monthly_costs
 
 Reports = list[dict[str, Any]]

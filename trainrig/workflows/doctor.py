@@ -4,17 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from inventories.errors import TrainrigError
-from inventories.loader import cluster_name
-from inventories.schema import Inventory
-from provision import doctor as provider_checks
-from provision.provider import Check
-from remote.parallel import gather
 from trainrig.cluster.connect import ConnectionGroup
 from trainrig.cluster.select import cluster_hosts, cluster_named, find_hosts, launch_inventory
 from trainrig.cluster.workspace import read_workspace
 from trainrig.context import Context
 from trainrig.formats import counted
+from trainrig.inventories.errors import TrainrigError
+from trainrig.inventories.loader import cluster_name
+from trainrig.inventories.schema import Inventory
+from trainrig.provision import doctor as provider_checks
+from trainrig.provision.provider import Check
+from trainrig.remote.parallel import gather
 
 
 def doctor(context: Context) -> list[Check]:

@@ -5,16 +5,16 @@ from __future__ import annotations
 from contextlib import suppress
 from dataclasses import dataclass, field
 
-from inventories.errors import TrainrigError
-from provision import ledger
-from provision.client import connect_to
-from provision.cluster import Cluster
-from provision.errors import LoginExpired, TryAgain
 from trainrig.cluster.select import find_clusters, only_one
 from trainrig.context import Context
 from trainrig.events import Failure
+from trainrig.inventories.errors import TrainrigError
 from trainrig.jobs.lifecycle import release_cluster
 from trainrig.jobs.policy import Situation
+from trainrig.provision import ledger
+from trainrig.provision.client import connect_to
+from trainrig.provision.cluster import Cluster
+from trainrig.provision.errors import LoginExpired, TryAgain
 
 
 @dataclass(frozen=True)

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from provision.cluster import Cluster
 from trainrig.cluster.deadline import move_deadline
 from trainrig.cluster.select import find_cluster
 from trainrig.context import Context
+from trainrig.provision.cluster import Cluster
 
 
 def extend(context: Context, seconds: float) -> Cluster:

@@ -5,13 +5,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
-from inventories.errors import TrainrigError
-from remote.parallel import raise_failures
 from trainrig.cluster.connect import ConnectionGroup
 from trainrig.cluster.select import cluster_with_id, current_inventory, find_hosts, run_hosts
 from trainrig.cluster.workspace import confirm_large_upload
 from trainrig.context import Context
 from trainrig.formats import counted
+from trainrig.inventories.errors import TrainrigError
 from trainrig.jobs.finalise import detach_grid, detach_on_interrupt
 from trainrig.jobs.follow import STOP_GRACE_SECONDS
 from trainrig.jobs.grid import (
@@ -27,6 +26,7 @@ from trainrig.jobs.grid import (
 from trainrig.jobs.resume import trials_to_resume
 from trainrig.jobs.spec import JobOptions
 from trainrig.jobs.spread import Spread
+from trainrig.remote.parallel import raise_failures
 from trainrig.results.runs import RunFolder
 
 

@@ -5,20 +5,20 @@ from __future__ import annotations
 import json
 from pathlib import Path
 
-from images.requirements import frameworks, lines
-from inventories.errors import TrainrigError, did_you_mean
-from inventories.files import write_atomically
-from inventories.json_schema import json_schema
-from inventories.loader import SHIPPED
-from inventories.providers import PROVIDERS
-from inventories.schema import Inventory, StackRequest
-from remote.sync.tree import Tree
 from trainrig.cluster.keras import uses_keras
 from trainrig.cluster.project_checks import describe_ignored, describe_requirements
 from trainrig.cluster.pyproject import Package, ProjectFiles
 from trainrig.cluster.requirements import EXPORTS, read_requirements
 from trainrig.cluster.workspace import is_too_wide, list_project
 from trainrig.context import Context
+from trainrig.images.requirements import frameworks, lines
+from trainrig.inventories.errors import TrainrigError, did_you_mean
+from trainrig.inventories.files import write_atomically
+from trainrig.inventories.json_schema import json_schema
+from trainrig.inventories.loader import SHIPPED
+from trainrig.inventories.providers import PROVIDERS
+from trainrig.inventories.schema import Inventory, StackRequest
+from trainrig.remote.sync.tree import Tree
 
 _STARTER = Path(__file__).parents[1] / "starter"
 _SCHEMA = "trainrig.schema.json"

@@ -7,15 +7,15 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from inventories.errors import InventoryError, TrainrigError
-from inventories.loader import SHIPPED, load_inventory
-from inventories.providers import CLOUDS, REGISTRY
-from inventories.schema import Inventory
-from provision.client import connect
-from provision.errors import LoginExpired, MissingExtra
-from provision.offers import Offer
-from provision.planning import find_offers
 from trainrig.context import Context
+from trainrig.inventories.errors import InventoryError, TrainrigError
+from trainrig.inventories.loader import SHIPPED, load_inventory
+from trainrig.inventories.providers import CLOUDS, REGISTRY
+from trainrig.inventories.schema import Inventory
+from trainrig.provision.client import connect
+from trainrig.provision.errors import LoginExpired, MissingExtra
+from trainrig.provision.offers import Offer
+from trainrig.provision.planning import find_offers
 
 # An inventory's limits suit its own machines, and would hide dearer ones.
 _NO_LIMITS = {"machines.max_price": None, "limits.budget": None}

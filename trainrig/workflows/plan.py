@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from remote.sync.tree import Tree
 from trainrig.cluster.plan import LaunchPlan, make_plan, with_project_checked
 from trainrig.cluster.requirements import read_requirements
 from trainrig.cluster.select import launch_inventory
 from trainrig.cluster.workspace import is_too_wide, list_project
 from trainrig.context import Context
+from trainrig.remote.sync.tree import Tree
 
 
 def plan(context: Context) -> LaunchPlan:

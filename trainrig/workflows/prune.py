@@ -14,17 +14,17 @@ from dataclasses import dataclass, field, replace
 from functools import cache, partial
 from pathlib import Path
 
-from inventories.errors import TrainrigError
-from remote.agent import pruning
-from remote.agent.files import walk
-from remote.agent.wire import BLOCK
-from remote.session import Json, Session
-from remote.sync.mirror import holds
 from trainrig.cluster.connect import ConnectionGroup, MachineLost
 from trainrig.cluster.select import TargetHosts, cluster_hosts, find_clusters, find_hosts, run_hosts
 from trainrig.context import Context
 from trainrig.errors import NoSuchRun
 from trainrig.formats import counted, printable, size
+from trainrig.inventories.errors import TrainrigError
+from trainrig.remote.agent import pruning
+from trainrig.remote.agent.files import walk
+from trainrig.remote.agent.wire import BLOCK
+from trainrig.remote.session import Json, Session
+from trainrig.remote.sync.mirror import holds
 from trainrig.results.code import code_stats
 from trainrig.results.git import committed_files, is_blob
 from trainrig.results.listing import choose_runs

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
-from remote.sync.push import Difference
 from trainrig.cluster.connect import ConnectionGroup
 from trainrig.cluster.select import current_inventory, find_hosts
 from trainrig.cluster.workspace import (
@@ -16,6 +15,7 @@ from trainrig.cluster.workspace import (
 )
 from trainrig.context import Context
 from trainrig.errors import NoCluster
+from trainrig.remote.sync.push import Difference
 
 
 @dataclass(frozen=True)

@@ -5,13 +5,13 @@ from __future__ import annotations
 import threading
 from dataclasses import replace
 
-from inventories.errors import TrainrigError
-from inventories.loader import cluster_name
-from inventories.providers import REGISTRY
-from inventories.schema import Inventory
 from trainrig.cluster.select import cluster_named, launch_inventory
 from trainrig.context import Context
 from trainrig.events import Event, JobStarted
+from trainrig.inventories.errors import TrainrigError
+from trainrig.inventories.loader import cluster_name
+from trainrig.inventories.providers import REGISTRY
+from trainrig.inventories.schema import Inventory
 from trainrig.jobs.claim import approve_run, claim_run
 from trainrig.jobs.grid_workload import GridRun
 from trainrig.jobs.lifecycle import LaunchOptions, acquire_cluster
@@ -44,7 +44,7 @@ def run(
 def _with_rehearsed_reclaim(context: Context, inventory: Inventory, seconds: float) -> Context:
     if not (context.rehearse and REGISTRY[inventory.provider].rents):
         raise TrainrigError("--reclaim-after needs --rehearse and a cloud provider.")
-    from provision.rehearsal.client import stand_in
+    from trainrig.provision.rehearsal.client import stand_in
 
     def reclaim() -> None:
         cluster = cluster_named(context, cluster_name(inventory, context.project))

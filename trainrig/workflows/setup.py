@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from images.stack import Stack, resolve_stack
 from trainrig.cluster.connect import ConnectionGroup
 from trainrig.cluster.plan import likely_target, make_plan
 from trainrig.cluster.select import current_inventory, find_hosts, launch_inventory
@@ -12,6 +11,7 @@ from trainrig.cluster.setup import Stacks, choose_stacks, install, stale_stacks
 from trainrig.cluster.workspace import Workspace, confirm_large_upload, read_workspace, send_workspace
 from trainrig.context import Context
 from trainrig.errors import NoCluster
+from trainrig.images.stack import Stack, resolve_stack
 from trainrig.jobs.submit import refuse_if_busy
 
 

@@ -15,15 +15,15 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import BinaryIO
 
-from inventories.errors import TrainrigError
-from provision import ledger
-from provision.ssh_config import quoted
-from remote.session import Session
 from trainrig.cluster.connect import ConnectionGroup
 from trainrig.cluster.metadata import note_login
 from trainrig.cluster.select import find_hosts
 from trainrig.context import Context
 from trainrig.events import Alert, Note, Output
+from trainrig.inventories.errors import TrainrigError
+from trainrig.provision import ledger
+from trainrig.provision.ssh_config import quoted
+from trainrig.remote.session import Session
 
 _FORWARD = re.compile(
     r"(?:(?:localhost|127\.0\.0\.1):)?(?P<here>\d+)(?::(?:(?P<host>[\w.-]+|\[[\w:]+\]):)?(?P<there>\d+))?"

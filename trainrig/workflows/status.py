@@ -7,18 +7,18 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
 
-from inventories.errors import TrainrigError
-from provision import ledger
-from remote.agent import monitor
-from remote.host_info import status_json
-from remote.parallel import gather
-from remote.session import Json, Session
 from trainrig.cluster.connect import ConnectionGroup, MachineLost
 from trainrig.cluster.select import TargetHosts, cluster_hosts, find_clusters, find_hosts, provider_of
 from trainrig.cluster.summary import cluster_summary
 from trainrig.context import Context
 from trainrig.errors import NoCluster
 from trainrig.events import Failure
+from trainrig.inventories.errors import TrainrigError
+from trainrig.provision import ledger
+from trainrig.remote.agent import monitor
+from trainrig.remote.host_info import status_json
+from trainrig.remote.parallel import gather
+from trainrig.remote.session import Json, Session
 from trainrig.results.runs import run_folder
 
 _ORDER = {"running": 0, "queued": 1}

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from inventories.errors import TrainrigError
 from trainrig.context import Context
+from trainrig.inventories.errors import TrainrigError
 from trainrig.jobs.finalise import attach
 from trainrig.jobs.follow import FETCH_IF_ENDED, STOP_GRACE_SECONDS, FollowOptions
 from trainrig.jobs.select import runs_on_hosts, selected_runs

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from images import rendering
-from inventories.schema import Inventory
-from remote.parallel import in_background
 from trainrig.cluster.connect import ConnectionGroup
 from trainrig.cluster.select import TargetHosts, current_inventory, find_hosts
 from trainrig.cluster.workspace import confirm_large_upload
 from trainrig.context import Context
+from trainrig.images import rendering
+from trainrig.inventories.schema import Inventory
 from trainrig.jobs.keras import with_profile
 from trainrig.jobs.spec import JobOptions, new_spec, save_spec
+from trainrig.remote.parallel import in_background
 from trainrig.results.outcome import RunOutcome
 from trainrig.results.runs import RunFolder
 

@@ -5,13 +5,13 @@ from __future__ import annotations
 import re
 from dataclasses import replace
 
-from inventories.errors import TrainrigError
-from remote.agent.records import read_record
 from trainrig.cluster.select import current_inventory, find_hosts
 from trainrig.cluster.workspace import Workspace, list_project
 from trainrig.context import Context
 from trainrig.formats import short_path
+from trainrig.inventories.errors import TrainrigError
 from trainrig.jobs.spec import JobOptions, is_trainer
+from trainrig.remote.agent.records import read_record
 from trainrig.results.outcome import RunOutcome
 from trainrig.results.record import Status
 from trainrig.results.runs import RunFolder

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from provision.cluster import Cluster
 from trainrig.cluster.connect import ConnectionGroup
 from trainrig.cluster.launch import first_login, launch, reload_live
 from trainrig.cluster.select import cluster_named, launch_inventory
@@ -13,6 +12,7 @@ from trainrig.jobs.claim import drop_claims
 from trainrig.jobs.lifecycle import LaunchOptions, release_after_error
 from trainrig.jobs.policy import Situation
 from trainrig.jobs.preflight import approve_launch
+from trainrig.provision.cluster import Cluster
 from trainrig.workflows.setup import set_up
 
 

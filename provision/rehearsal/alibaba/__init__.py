@@ -1,9 +1,9 @@
 """A strict stand-in for the ECS and VPC calls that trainrig makes."""
 
-from provision.rehearsal.machines import Machine
-from provision.rehearsal.metadata import check_token
-from provision.rehearsal.state import stamp
-from provision.rehearsal.wire import Reply, Request
+from trainrig.provision.rehearsal.machines import Machine
+from trainrig.provision.rehearsal.metadata import check_token
+from trainrig.provision.rehearsal.state import stamp
+from trainrig.provision.rehearsal.wire import Reply, Request
 
 
 def claims(request: Request) -> bool:

@@ -6,11 +6,11 @@ import re
 from collections.abc import Callable
 from functools import partial
 
-from provision.rehearsal.alibaba import catalogue, images, instances, network
-from provision.rehearsal.alibaba.store import Item, Store, need
-from provision.rehearsal.state import Account, SharedState, deadline_of
-from provision.rehearsal.vocabulary import AccountResource, Call, FaultKind, Json
-from provision.rehearsal.wire import Rejection, Reply, Request, json_reply
+from trainrig.provision.rehearsal.alibaba import catalogue, images, instances, network
+from trainrig.provision.rehearsal.alibaba.store import Item, Store, need
+from trainrig.provision.rehearsal.state import Account, SharedState, deadline_of
+from trainrig.provision.rehearsal.vocabulary import AccountResource, Call, FaultKind, Json
+from trainrig.provision.rehearsal.wire import Rejection, Reply, Request, json_reply
 
 _ECS, _VPC, _STS, _CMS = "2014-05-26", "2016-04-28", "2015-04-01", "2019-01-01"
 _QUOTAS = "2020-05-10"

@@ -6,10 +6,10 @@ import math
 import re
 from datetime import datetime
 
-from provision.rehearsal.alibaba.store import Store, need
-from provision.rehearsal.state import spot_share, stamp
-from provision.rehearsal.vocabulary import Call, Json
-from provision.rehearsal.wire import Rejection
+from trainrig.provision.rehearsal.alibaba.store import Store, need
+from trainrig.provision.rehearsal.state import spot_share, stamp
+from trainrig.provision.rehearsal.vocabulary import Call, Json
+from trainrig.provision.rehearsal.wire import Rejection
 
 REGIONS = ("ap-southeast-1", "ap-northeast-1", "eu-central-1", "cn-hangzhou")
 PUBLIC_IMAGES = {f"acs:ubuntu_{r}_04_x64": f"ubuntu_{r}_04_x64_20G_alibase_20260101.vhd" for r in (22, 24)}

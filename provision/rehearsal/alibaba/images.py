@@ -5,9 +5,9 @@ from __future__ import annotations
 import re
 from dataclasses import replace
 
-from provision.rehearsal.alibaba.store import Store, need, new_tags, values
-from provision.rehearsal.vocabulary import Call, Json
-from provision.rehearsal.wire import Rejection
+from trainrig.provision.rehearsal.alibaba.store import Store, need, new_tags, values
+from trainrig.provision.rehearsal.vocabulary import Call, Json
+from trainrig.provision.rehearsal.wire import Rejection
 
 
 def create_image(store: Store, call: Call) -> Json:

@@ -6,11 +6,11 @@ import base64
 import binascii
 from datetime import datetime, timezone
 
-from provision.rehearsal.alibaba import catalogue
-from provision.rehearsal.alibaba.store import Item, Store, need, values
-from provision.rehearsal.state import QuotaUse, stamp
-from provision.rehearsal.vocabulary import Call, Json
-from provision.rehearsal.wire import Rejection
+from trainrig.provision.rehearsal.alibaba import catalogue
+from trainrig.provision.rehearsal.alibaba.store import Item, Store, need, values
+from trainrig.provision.rehearsal.state import QuotaUse, stamp
+from trainrig.provision.rehearsal.vocabulary import Call, Json
+from trainrig.provision.rehearsal.wire import Rejection
 
 _TO_THE_MINUTE = "%Y-%m-%dT%H:%MZ"
 

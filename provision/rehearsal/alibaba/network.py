@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from ipaddress import IPv4Network
 
-from provision.rehearsal.alibaba import catalogue
-from provision.rehearsal.alibaba.store import Item, Store, need, numbered
-from provision.rehearsal.vocabulary import Call, Json
-from provision.rehearsal.wire import Rejection
+from trainrig.provision.rehearsal.alibaba import catalogue
+from trainrig.provision.rehearsal.alibaba.store import Item, Store, need, numbered
+from trainrig.provision.rehearsal.vocabulary import Call, Json
+from trainrig.provision.rehearsal.wire import Rejection
 
 _VPCS_PER_REGION = 10
 

@@ -7,9 +7,9 @@ import secrets
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from provision.rehearsal.state import TRANSITION, SharedState, stamp
-from provision.rehearsal.vocabulary import Call, Json
-from provision.rehearsal.wire import Rejection
+from trainrig.provision.rehearsal.state import TRANSITION, SharedState, stamp
+from trainrig.provision.rehearsal.vocabulary import Call, Json
+from trainrig.provision.rehearsal.wire import Rejection
 
 _PREFIXES = {
     "Vpc": "vpc",

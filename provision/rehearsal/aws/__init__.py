@@ -1,9 +1,9 @@
 """EC2 as moto plays it, behind a layer that adds what moto lacks."""
 
-from provision.rehearsal.machines import Machine
-from provision.rehearsal.metadata import check_token
-from provision.rehearsal.state import stamp
-from provision.rehearsal.wire import Reply, Request, json_reply
+from trainrig.provision.rehearsal.machines import Machine
+from trainrig.provision.rehearsal.metadata import check_token
+from trainrig.provision.rehearsal.state import stamp
+from trainrig.provision.rehearsal.wire import Reply, Request, json_reply
 
 NEEDS_MOTO = True
 

@@ -12,14 +12,14 @@ from urllib.parse import parse_qsl, urlencode
 from moto.ec2.models import ec2_backends
 from moto.iam.models import iam_backends
 
-from provision.rehearsal.aws import prices
-from provision.rehearsal.aws.instances import Instances, is_spot, zone_of
-from provision.rehearsal.aws.region import Region
-from provision.rehearsal.aws.replies import error_reply, with_image_sizes, without, xml_reply
-from provision.rehearsal.moto_apps import ask_moto
-from provision.rehearsal.state import Account, SharedState, deadline_of, stamp
-from provision.rehearsal.vocabulary import AccountResource, Call, FaultKind, Json
-from provision.rehearsal.wire import Rejection, Reply, Request, json_reply
+from trainrig.provision.rehearsal.aws import prices
+from trainrig.provision.rehearsal.aws.instances import Instances, is_spot, zone_of
+from trainrig.provision.rehearsal.aws.region import Region
+from trainrig.provision.rehearsal.aws.replies import error_reply, with_image_sizes, without, xml_reply
+from trainrig.provision.rehearsal.moto_apps import ask_moto
+from trainrig.provision.rehearsal.state import Account, SharedState, deadline_of, stamp
+from trainrig.provision.rehearsal.vocabulary import AccountResource, Call, FaultKind, Json
+from trainrig.provision.rehearsal.wire import Rejection, Reply, Request, json_reply
 
 # Others can be used too, and are listed from then on.
 _REGIONS = ("us-east-1", "us-east-2", "us-west-2", "eu-west-1")

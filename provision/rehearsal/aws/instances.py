@@ -10,12 +10,12 @@ from typing import Any
 
 from moto.ec2.models.instances import StateReason
 
-from provision.rehearsal.aws import prices
-from provision.rehearsal.aws.region import Region
-from provision.rehearsal.machines import Machine
-from provision.rehearsal.state import TRANSITION, QuotaUse, SharedState
-from provision.rehearsal.vocabulary import Json
-from provision.rehearsal.wire import Rejection, Reply
+from trainrig.provision.rehearsal.aws import prices
+from trainrig.provision.rehearsal.aws.region import Region
+from trainrig.provision.rehearsal.machines import Machine
+from trainrig.provision.rehearsal.state import TRANSITION, QuotaUse, SharedState
+from trainrig.provision.rehearsal.vocabulary import Json
+from trainrig.provision.rehearsal.wire import Rejection, Reply
 
 _CODES = {"pending": 0, "running": 16, "shutting-down": 32, "stopped": 80}
 _USER_DATA_BYTES = 16 * 1024

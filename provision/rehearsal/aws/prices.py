@@ -6,8 +6,8 @@ import json
 
 from moto.ec2.models.instance_types import INSTANCE_TYPES
 
-from provision.rehearsal.state import spot_share
-from provision.rehearsal.vocabulary import Json
+from trainrig.provision.rehearsal.state import spot_share
+from trainrig.provision.rehearsal.vocabulary import Json
 
 _PER_GPU = {"T4": 0.33, "L4": 0.60, "A10G": 0.80, "L40S": 1.66}
 _PER_OTHER_GPU = 3.0

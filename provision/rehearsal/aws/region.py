@@ -8,8 +8,8 @@ from moto.ec2.models import ec2_backends
 from moto.ec2.models.amis import Ami
 from moto.ec2.utils import random_ami_id
 
-from provision.rehearsal.vocabulary import AccountResource, Json
-from provision.rehearsal.wire import Rejection
+from trainrig.provision.rehearsal.vocabulary import AccountResource, Json
+from trainrig.provision.rehearsal.wire import Rejection
 
 _DEEP_LEARNING = "Deep Learning Base OSS Nvidia Driver GPU AMI (Ubuntu 24.04) 20260101"
 _UBUNTU = "ubuntu/images/hvm-ssd-gp3/ubuntu-noble-24.04-amd64-server-20260101"

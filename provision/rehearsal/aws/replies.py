@@ -6,8 +6,8 @@ from collections.abc import Collection, Mapping
 from xml.etree import ElementTree
 from xml.sax.saxutils import escape
 
-from provision.rehearsal.vocabulary import Json
-from provision.rehearsal.wire import Rejection, Reply, json_reply
+from trainrig.provision.rehearsal.vocabulary import Json
+from trainrig.provision.rehearsal.wire import Rejection, Reply, json_reply
 
 _XML = {"Content-Type": "text/xml"}
 

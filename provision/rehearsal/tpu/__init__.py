@@ -1,7 +1,7 @@
 """A strict stand-in for the Cloud TPU API and for Compute firewalls."""
 
-from provision.rehearsal.machines import Machine
-from provision.rehearsal.wire import Reply, Request, json_reply
+from trainrig.provision.rehearsal.machines import Machine
+from trainrig.provision.rehearsal.wire import Reply, Request, json_reply
 
 
 def claims(request: Request) -> bool:

@@ -7,13 +7,13 @@ import re
 from contextlib import suppress
 from urllib.parse import urlsplit
 
-from provision.rehearsal.state import Account, SharedState, deadline_of
-from provision.rehearsal.tpu import catalogue
-from provision.rehearsal.tpu.compute import Firewalls
-from provision.rehearsal.tpu.nodes import Nodes, is_spot, quota_error, strictly, zone_of
-from provision.rehearsal.tpu.queues import Queues
-from provision.rehearsal.vocabulary import AccountResource, Call, FaultKind, Json, Settings
-from provision.rehearsal.wire import Rejection, Reply, Request, json_reply
+from trainrig.provision.rehearsal.state import Account, SharedState, deadline_of
+from trainrig.provision.rehearsal.tpu import catalogue
+from trainrig.provision.rehearsal.tpu.compute import Firewalls
+from trainrig.provision.rehearsal.tpu.nodes import Nodes, is_spot, quota_error, strictly, zone_of
+from trainrig.provision.rehearsal.tpu.queues import Queues
+from trainrig.provision.rehearsal.vocabulary import AccountResource, Call, FaultKind, Json, Settings
+from trainrig.provision.rehearsal.wire import Rejection, Reply, Request, json_reply
 
 _ZONE = "projects/[^/]+/locations/[^/]+"
 _COMPUTE = "/compute/v1/projects/[^/]+"

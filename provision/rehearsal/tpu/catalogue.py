@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from provision.rehearsal.vocabulary import Json
-from provision.rehearsal.wire import Rejection
+from trainrig.provision.rehearsal.vocabulary import Json
+from trainrig.provision.rehearsal.wire import Rejection
 
 _ZONES = {
     "us-central1-a": ("v3", "v5litepod", "v5p"),

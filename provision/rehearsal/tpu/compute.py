@@ -6,9 +6,9 @@ import re
 import secrets
 from ipaddress import ip_network
 
-from provision.rehearsal.state import TRANSITION, SharedState
-from provision.rehearsal.vocabulary import AccountResource, Call, Json
-from provision.rehearsal.wire import Rejection
+from trainrig.provision.rehearsal.state import TRANSITION, SharedState
+from trainrig.provision.rehearsal.vocabulary import AccountResource, Call, Json
+from trainrig.provision.rehearsal.wire import Rejection
 
 NAME = r"[a-z]([-a-z0-9]{0,61}[a-z0-9])?"
 _FIELDS = {

@@ -10,11 +10,11 @@ from dataclasses import dataclass
 from google.cloud import tpu_v2
 from google.protobuf.json_format import ParseError
 
-from provision.rehearsal.state import TRANSITION, QuotaUse, SharedState, stamp
-from provision.rehearsal.tpu import catalogue
-from provision.rehearsal.tpu.compute import NAME
-from provision.rehearsal.vocabulary import Json
-from provision.rehearsal.wire import Rejection
+from trainrig.provision.rehearsal.state import TRANSITION, QuotaUse, SharedState, stamp
+from trainrig.provision.rehearsal.tpu import catalogue
+from trainrig.provision.rehearsal.tpu.compute import NAME
+from trainrig.provision.rehearsal.vocabulary import Json
+from trainrig.provision.rehearsal.wire import Rejection
 
 
 @dataclass

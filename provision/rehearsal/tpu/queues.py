@@ -5,10 +5,10 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
-from provision.rehearsal.state import TRANSITION, SharedState
-from provision.rehearsal.tpu.nodes import Nodes
-from provision.rehearsal.vocabulary import Call, Json
-from provision.rehearsal.wire import Rejection
+from trainrig.provision.rehearsal.state import TRANSITION, SharedState
+from trainrig.provision.rehearsal.tpu.nodes import Nodes
+from trainrig.provision.rehearsal.vocabulary import Call, Json
+from trainrig.provision.rehearsal.wire import Rejection
 
 
 @dataclass

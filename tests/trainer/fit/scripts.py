@@ -7,8 +7,8 @@ import runpy
 import sys
 from pathlib import Path
 
-from remote.agent.environment import with_keras, with_trainer
 from tests.trainer.runs import FORKS, ROOT
+from trainrig.remote.agent.environment import with_keras, with_trainer
 
 SCRIPT = Path(__file__).with_name("script.py")
 
