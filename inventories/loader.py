@@ -17,7 +17,7 @@ from trainrig.inventories.overrides import Key, apply_overrides
 from trainrig.inventories.schema import PROVIDERS, Inventory, Section
 
 MAX_BYTES = 128 * 1024
-SHIPPED = Path(__file__).parent
+SHIPPED = Path(__file__).resolve().parent
 _MAX_PROBLEMS = 8
 _WANTED = {
     "bool": "true or false",

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import secrets
+import os
 import time
 from collections.abc import Mapping
 from contextlib import suppress
@@ -43,7 +43,7 @@ def bake(cluster: Cluster, fingerprint: str, report: Report) -> Image:
     if machine is None or machine.state != "running":
         raise ProvisionError(f"The first machine of {cluster.name} is not running.", "See `trainrig status`.")
     stack, disk_gb = {STACK_TAG: ownership.label(fingerprint)}, cluster.inventory.machines.disk_gb
-    name = f"trainrig-{stack[STACK_TAG][:16]}-{secrets.token_hex(4)}"
+    name = f"trainrig-{stack[STACK_TAG][:16]}-{os.urandom(4).hex()}"
     tags = {**cluster.inventory.machines.tags, **stack, OWNER_TAG: cluster.owner, IMAGE_TAG: name}
 
     def usable() -> list[Resource]:

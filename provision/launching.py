@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import secrets
+import os
 import time
 from collections.abc import Callable
 from dataclasses import replace
@@ -76,7 +76,7 @@ def launch(
 
 def _record(client: ProviderClient, plan: Plan, report: Report) -> Cluster:
     new = Cluster(
-        id=secrets.token_hex(6),
+        id=os.urandom(6).hex(),
         name=plan.name,
         project=plan.project,
         inventory=plan.inventory,

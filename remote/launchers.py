@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-import secrets
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -50,7 +50,7 @@ def assign_ranks(
     """
     _refuse_duplicates(nodes)
     plans = _mpi_plans(nodes, attempt_folder) if launcher == "mpi" else None
-    token = secrets.token_hex(16)
+    token = os.urandom(16).hex()
 
     def peers(rank: int) -> PeerGroup:
         tf_config = None if plans else _tf_config(rank, nodes)

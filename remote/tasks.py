@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-import secrets as random
+import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Concatenate, ParamSpec
 
@@ -73,7 +73,7 @@ def run_steps(
             if event.outcome:
                 outcomes.append(event)
 
-    reader = LogReader(session, f"tasks/{random.token_hex(6)}", consume)
+    reader = LogReader(session, f"tasks/{os.urandom(6).hex()}", consume)
     messages = [
         ScriptStep(s.name, s.script, list(s.needs), s.timeout_seconds) if isinstance(s, Step) else s
         for s in steps

@@ -3,18 +3,23 @@
     with trainrig.up("inventories/aws.yaml", yes=True) as cluster:
         print(cluster.train(["python", "train.py"]).metrics)
 
-docs/api.md describes the API. A fabfile needs one line: `from trainrig.tasks import ns`.
+docs/api.md describes the API, and only the names that the docs show are public.
+A fabfile needs one line: `from trainrig.tasks import ns`.
 """
 
 from __future__ import annotations
 
+import os
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-with OwnPackages():
-    import_module("inventories.aliases")
-
 __version__ = "0.1.0"
+
+if not os.path.isdir(os.path.join(os.path.dirname(__file__), "provision")):
+    raise ImportError(
+        "This copy of trainrig lacks trainrig/provision, which is a symbolic link in its source. "
+        "A source zip loses such links: install from a clone, a git URL or a wheel."
+    )
 
 if TYPE_CHECKING:
     from trainrig import events
@@ -31,8 +36,7 @@ else:
         """Imports on first use, which keeps `import trainrig` and `--help` quick."""
         if name not in __all__:
             raise AttributeError(f"module 'trainrig' has no attribute {name!r}")
-        with OwnPackages():
-            return import_module("trainrig.events") if name == "events" else _find(name)
+        return import_module("trainrig.events") if name == "events" else _find(name)
 
 
 __all__ = [
@@ -61,6 +65,6 @@ __all__ = [
 
 
 def _find(name: str) -> object:
-    errors = ("inventories.errors", "trainrig.provision.errors", "remote.errors", "trainrig.errors")
-    modules = map(import_module, (*errors, "trainrig.handles", "trainrig.api"))
+    places = ("inventories.errors", "provision.errors", "remote.errors", "errors", "handles", "api")
+    modules = (import_module(f"trainrig.{place}") for place in places)
     return next(getattr(module, name) for module in modules if name in vars(module))

@@ -1,4 +1,4 @@
-"""The stand-in's process: `python -m provision.rehearsal FOLDER`. The client starts it."""
+"""The stand-in's process: `python -m trainrig.provision.rehearsal FOLDER`. The client starts it."""
 
 from __future__ import annotations
 

@@ -51,7 +51,9 @@ class StandIn:
         urls = filter(None, [inventory.job.storage, *inventory.job.data.values()])
         buckets = [url.split("/")[2] for url in urls]
         package = (
-            import_module(f"{__package__}.{inventory.provider}") if inventory.provider in CLOUDS else None
+            import_module(f"trainrig.provision.rehearsal.{inventory.provider}")
+            if inventory.provider in CLOUDS
+            else None
         )
         if (buckets or getattr(package, "NEEDS_MOTO", False)) and not (
             find_spec("moto") and find_spec("flask_cors")

@@ -20,7 +20,7 @@ from trainrig.inventories.files import file_lock
 from trainrig.provision import ledger
 from trainrig.provision.errors import ProvisionError
 
-_ROOT = Path(__file__).parents[2]
+_ROOT = Path(__file__).parents[3]
 _TIMEOUT_SECONDS = 120
 _leases: dict[Path, IO[str]] = {}
 
@@ -36,7 +36,7 @@ class Running:
     def is_alive(self) -> bool:
         """A process id may have been given to another program since."""
         try:
-            return psutil.Process(self.pid).cmdline()[-2:] == [__package__, self.folder]
+            return psutil.Process(self.pid).cmdline()[-1:] == [self.folder]
         except psutil.Error:
             return False
 

@@ -14,7 +14,7 @@ from trainrig.results.outcome import RunOutcome
 from trainrig.results.record import Attempt, RunRecord, Status
 
 ROOT = Path(__file__).parents[2]
-PACKAGES = ("trainrig", "inventories", "provision", "images", "remote", "trainer")
+PACKAGES = ("trainrig", "trainer")
 ENDED = "succeeded failed stopped deadline reclaimed moved lost unstarted".split()  # noqa: SIM905
 
 

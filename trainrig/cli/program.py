@@ -174,9 +174,6 @@ def _speed_up_imports() -> None:
     gc.freeze()
     gc.set_threshold(50_000)
     atexit.register(gc.freeze)
-    with OwnPackages():
-        from trainrig.cli.bytecode import cache_generated_code
-    cache_generated_code()
     # Else pydantic reads the metadata of every installed package.
     os.environ.setdefault("PYDANTIC_DISABLE_PLUGINS", "1")
 

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import inspect
+import os
 import signal
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
@@ -131,6 +133,18 @@ def task(takes_command: bool = False, **flags: str) -> Callable[[Callable[..., i
     return lambda body: RigTask(body, takes_command, flags)
 
 
+@contextmanager
+def _project_imports_last() -> Iterator[None]:
+    """`fab` puts the project first on the import path, where its `secrets.py` would shadow Python's."""
+    before = sys.path.copy()
+    sys.path.sort(key=lambda entry: os.path.isfile(os.path.join(entry, "fabfile.py")))
+    try:
+        yield
+    finally:
+        sys.path[:] = before
+
+
+@_project_imports_last()
 def call_api(line: CommandLine, flags: dict[str, Any], body: Callable[[Project], int | None]) -> None:
     from trainrig.terminal import output
     from trainrig.terminal.clusters import mention_billing

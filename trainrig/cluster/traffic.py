@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import secrets
+import os
 import threading
 from contextlib import suppress
 
@@ -18,7 +18,7 @@ class TrafficMeter:
 
     def __init__(self, cluster: Cluster | None) -> None:
         self._cluster = cluster if cluster and cluster.offer and cluster.offer.traffic_price else None
-        self._name, self._unrecorded, self._lock = secrets.token_hex(4), 0, threading.Lock()
+        self._name, self._unrecorded, self._lock = os.urandom(4).hex(), 0, threading.Lock()
 
     def count(self, size: int) -> None:
         with self._lock:

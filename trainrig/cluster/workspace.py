@@ -17,7 +17,6 @@ from trainrig.events import FilesSent
 from trainrig.formats import counted, size
 from trainrig.inventories.errors import TrainrigError
 from trainrig.inventories.schema import Inventory
-from trainrig.packages import ROOT
 from trainrig.provision import ledger
 from trainrig.remote.agent.files import file_digest, size_of
 from trainrig.remote.agent.transfer import Outgoing
@@ -72,7 +71,9 @@ def send_workspace(group: ConnectionGroup, workspace: Workspace, command: str = 
     inventory, trees = workspace.inventory, {group.copy: workspace.code}
     uses_trainer = inventory.job.keras or "trainer" in (command or " ".join(inventory.job.command))
     if uses_trainer or (inventory.stack.tensorflow or "").lower() != "none":
-        trees[LIBRARY] = scan_folder(ROOT / "trainer", "trainer/", without=b"__pycache__\n")
+        trees[LIBRARY] = scan_folder(
+            Path(__file__).resolve().parents[2] / "trainer", "trainer/", without=b"__pycache__\n"
+        )
     shared = SharedFrames()
 
     def send(session: Session) -> Difference:

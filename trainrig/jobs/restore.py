@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import secrets
+import os
 import time
 from contextlib import suppress
 
@@ -112,7 +112,7 @@ def _copy_between_hosts(
     source: Session, others: list[Session], name: str, tree: Tree, progress: Progress
 ) -> None:
     """It travels unencrypted, so only inside a private network that we made. Other hosts get an upload."""
-    address, token, port = source.host.private_address, secrets.token_hex(16), None
+    address, token, port = source.host.private_address, os.urandom(16).hex(), None
     with suppress(RemoteError):
         if address and all(session.host.private_address for session in others):
             port = source.call(peer_copy.serve, name, address, token, clients=len(others))

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import os
-import secrets
 import shutil
 import time
 from collections.abc import Callable, Iterable, Iterator
@@ -130,7 +129,7 @@ def file_name(host: str) -> str:
 
 def new_run_id() -> str:
     """Never the same twice in a process, though a grid makes hundreds in one second."""
-    while (run_id := f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}") in _issued_ids:
+    while (run_id := f"{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(2).hex()}") in _issued_ids:
         pass
     _issued_ids.add(run_id)
     return run_id
