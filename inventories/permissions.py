@@ -1,0 +1,289 @@
+"""The least permissions of the user's login and of the machines' role, on each cloud.
+
+Error messages, the docs (`python -m scripts.policy_docs`) and the stand-in clouds all take them from here.
+"""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from trainrig.inventories.providers import REGISTRY
+
+Statement = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Grant:
+    name: str
+    actions: tuple[str, ...]
+    purpose: str = ""
+    """What needs it. Empty if every launch does."""
+    buckets: Literal["", "all", "storage"] = ""
+    """It applies to the buckets of `job.storage` and `job.data`, or to that of `job.storage` alone."""
+    condition: str = ""
+    """It holds only for requests that have this condition key."""
+    role: str = ""
+    """A predefined Google Cloud role that includes it."""
+
+
+def _actions(service: str, names: str) -> tuple[str, ...]:
+    return tuple(service + name for name in names.split())
+
+
+_FETCHING = "Fetching from `job.storage`, and measuring `job.data` before renting"
+_LAST_PARTS = "Removing the parts of an upload that the last machine left unfinished"
+_READING = "Reading `job.storage` and `job.data`"
+_WRITING = "Writing to `job.storage`"
+_PARTS = "Removing the parts of an upload that a preemption cut short"
+_VERSIONS = "Removing replaced checkpoints from a versioned bucket"
+_LOCATION = "Learning a bucket's location, without which its traffic counts as billed"
+_OWN_BUCKET_KEY = "A bucket that is encrypted with a KMS key of your own"
+
+USER: Mapping[str, tuple[Grant, ...]] = {
+    "aws": (
+        Grant(
+            "Look",
+            (
+                *_actions(
+                    "ec2:Describe",
+                    "Images Instances InstanceTypeOfferings InstanceTypes InternetGateways Regions "
+                    "RouteTables SecurityGroups Snapshots SpotInstanceRequests SpotPriceHistory Subnets Vpcs",
+                ),
+                "pricing:GetProducts",
+                "servicequotas:GetServiceQuota",
+                "sts:GetCallerIdentity",
+            ),
+        ),
+        Grant("Create", _actions("ec2:", "RunInstances CreateSecurityGroup")),
+        Grant("TagAtCreationOnly", ("ec2:CreateTags",), condition="ec2:CreateAction"),
+        Grant(
+            "ChangeOnlyOurs",
+            _actions(
+                "ec2:",
+                "AuthorizeSecurityGroupIngress RevokeSecurityGroupIngress TerminateInstances "
+                "DeleteSecurityGroup",
+            ),
+            condition="aws:ResourceTag/trainrig-owner",
+        ),
+        Grant(
+            "Network",
+            _actions(
+                "ec2:",
+                "CreateVpc CreateSubnet CreateInternetGateway AttachInternetGateway CreateRoute "
+                "DetachInternetGateway DeleteInternetGateway DeleteSubnet DeleteVpc",
+            ),
+            "Regions without a default VPC",
+        ),
+        Grant("Bake", _actions("ec2:", "CreateImage DeregisterImage DeleteSnapshot"), "`bake`"),
+        Grant("PassRole", ("iam:PassRole",), "`machines.role`, on that role"),
+        Grant("Fetch", _actions("s3:", "ListBucket GetObject"), _FETCHING, "all"),
+        Grant(
+            "Parts",
+            _actions("s3:", "ListBucketMultipartUploads AbortMultipartUpload"),
+            _LAST_PARTS,
+            "storage",
+        ),
+        Grant("History", ("cloudtrail:LookupEvents",), "Recognising a preemption of over four hours ago"),
+        Grant(
+            "SpotRole",
+            ("iam:CreateServiceLinkedRole",),
+            "An account's first spot launch, for `spot.amazonaws.com`",
+        ),
+        Grant(
+            "DiskKey",
+            _actions(
+                "kms:",
+                "CreateGrant Decrypt DescribeKey GenerateDataKeyWithoutPlaintext ReEncryptFrom ReEncryptTo",
+            ),
+            "A default EBS key of your own, on that key",
+        ),
+        Grant("BucketKey", ("kms:Decrypt",), f"{_OWN_BUCKET_KEY}, on that key"),
+    ),
+    "alibaba": (
+        Grant(
+            "Launch",
+            (
+                *_actions(
+                    "ecs:Describe",
+                    "AccountAttributes AvailableResource ImageFromFamily Images Instances InstanceTypes "
+                    "Price Regions SpotPriceHistory SecurityGroupAttribute SecurityGroups Snapshots",
+                ),
+                *_actions(
+                    "ecs:",
+                    "RunInstances ModifyInstanceAutoReleaseTime DeleteInstance TagResources "
+                    "CreateSecurityGroup AuthorizeSecurityGroup RevokeSecurityGroup DeleteSecurityGroup",
+                ),
+                *_actions(
+                    "vpc:",
+                    "DescribeVpcs DescribeVSwitches CreateVpc CreateVSwitch DeleteVSwitch DeleteVpc "
+                    "TagResources",
+                ),
+                "cms:DescribeSystemEventAttribute",
+                "quotas:ListProductQuotas",
+                "sts:GetCallerIdentity",
+            ),
+        ),
+        Grant("Bake", _actions("ecs:", "CreateImage DeleteImage DeleteSnapshot"), "`bake`"),
+        Grant("PassRole", ("ram:PassRole",), "`machines.role`, on that role"),
+        Grant("Fetch", _actions("oss:", "ListObjects GetObject"), _FETCHING, "all"),
+        Grant("Parts", _actions("oss:", "ListMultipartUploads AbortMultipartUpload"), _LAST_PARTS, "storage"),
+    ),
+    "tpu": (
+        Grant(
+            "Nodes",
+            _actions(
+                "tpu.",
+                "nodes.create nodes.get nodes.list nodes.delete operations.get locations.list "
+                "acceleratortypes.list runtimeversions.list",
+            ),
+            role="roles/tpu.admin",
+        ),
+        Grant("Look", _actions("compute.", "projects.get firewalls.list"), role="roles/compute.viewer"),
+        Grant(
+            "PassRole",
+            ("iam.serviceAccounts.actAs",),
+            "Every launch, on the node's service account",
+            role="roles/iam.serviceAccountUser",
+        ),
+        Grant(
+            "Firewalls",
+            _actions(
+                "compute.",
+                "firewalls.create firewalls.update firewalls.delete networks.updatePolicy "
+                "globalOperations.get",
+            ),
+            "Launches without `machines.security_groups`",
+            role="roles/compute.securityAdmin",
+        ),
+        Grant("Subnet", ("compute.subnetworks.get",), "`machines.subnet`", role="roles/compute.viewer"),
+        Grant(
+            "Fetch",
+            _actions("storage.objects.", "list get"),
+            _FETCHING,
+            "all",
+            role="roles/storage.objectViewer",
+        ),
+        Grant("Locate", ("storage.buckets.get",), _LOCATION, "all", role="roles/storage.bucketViewer"),
+    ),
+}
+
+MACHINE: Mapping[str, tuple[Grant, ...]] = {
+    "aws": (
+        Grant("Read", _actions("s3:", "ListBucket GetObject"), _READING, "all"),
+        Grant("Write", _actions("s3:", "PutObject DeleteObject AbortMultipartUpload"), _WRITING, "storage"),
+        Grant("Parts", ("s3:ListBucketMultipartUploads",), _PARTS, "storage"),
+        Grant("Versions", ("s3:DeleteObjectVersion",), _VERSIONS, "storage"),
+        Grant("BucketKey", _actions("kms:", "Decrypt GenerateDataKey"), f"{_OWN_BUCKET_KEY}, on that key"),
+    ),
+    "alibaba": (
+        Grant("Read", _actions("oss:", "ListObjects GetObject"), _READING, "all"),
+        Grant("Write", _actions("oss:", "PutObject DeleteObject AbortMultipartUpload"), _WRITING, "storage"),
+        Grant("Parts", ("oss:ListMultipartUploads",), _PARTS, "storage"),
+        Grant("Versions", ("oss:DeleteObjectVersion",), _VERSIONS, "storage"),
+    ),
+    "tpu": (
+        Grant("Deadline", ("tpu.nodes.delete",), "The deadline", role="roles/tpu.admin"),
+        Grant(
+            "Read",
+            _actions("storage.objects.", "list get"),
+            _READING,
+            "all",
+            role="roles/storage.objectViewer",
+        ),
+        Grant(
+            "Write",
+            _actions("storage.objects.", "create delete"),
+            _WRITING,
+            "storage",
+            role="roles/storage.objectUser",
+        ),
+        Grant("Locate", ("storage.buckets.get",), _LOCATION, "all", role="roles/storage.bucketViewer"),
+    ),
+}
+
+_POLICY_VERSIONS = {"aws": "2012-10-17", "alibaba": "1"}
+_ON_THE_BUCKET = re.compile(r"\w+:List|storage\.")
+"""These actions are granted on a whole bucket, and the others on a folder of it."""
+
+
+def cloud_of(url: str) -> str:
+    """The provider whose buckets have this URL's scheme."""
+    return next(name for name, info in REGISTRY.items() if url.startswith(f"{info.bucket_scheme}://"))
+
+
+def resource_name(url: str, region: str | None = None) -> str:
+    """A bucket's or an object's name in a policy. The region tells AWS's partition."""
+    scheme, _, path = url.partition("://")
+    return {"s3": f"arn:{aws_partition(region or '')}:s3:::", "oss": "acs:oss:*:*:", "gs": "gs://"}[
+        scheme
+    ] + path
+
+
+def aws_partition(region: str) -> str:
+    """China and GovCloud have accounts, keys and resource names of their own."""
+    return "aws-cn" if region.startswith("cn-") else "aws-us-gov" if region.startswith("us-gov-") else "aws"
+
+
+def statement(grant: Grant) -> Statement:
+    """The grant as a policy's statement, on any resource."""
+    condition = {"Condition": {"Null": {grant.condition: "false"}}} if grant.condition else {}
+    return {"Effect": "Allow", "Action": list(grant.actions), "Resource": "*", **condition}
+
+
+def bucket_statements(
+    holder: Mapping[str, tuple[Grant, ...]], url: str, is_storage: bool, region: str | None = None
+) -> list[Statement]:
+    """What `USER` or `MACHINE` needs on one folder of a bucket."""
+    bucket = "/".join(url.split("/")[:3])
+    folder = f"{bucket}/{url.removeprefix(bucket).strip('/')}*"
+    actions: dict[str, list[str]] = {}
+    for grant in _bucket_grants(holder, url, is_storage):
+        for action in grant.actions:
+            actions.setdefault(bucket if _ON_THE_BUCKET.match(action) else folder, []).append(action)
+    return [
+        {"Effect": "Allow", "Action": listed, "Resource": [resource_name(place, region)]}
+        for place, listed in actions.items()
+    ]
+
+
+def policy(cloud: str, statements: Iterable[Statement]) -> dict[str, Any]:
+    return {"Version": _POLICY_VERSIONS[cloud], "Statement": list(statements)}
+
+
+def bucket_access(
+    holder: Mapping[str, tuple[Grant, ...]], url: str, is_storage: bool, region: str | None = None
+) -> str:
+    """The policy to attach for one folder of a bucket, or on Google Cloud the commands to run."""
+    if (cloud := cloud_of(url)) in _POLICY_VERSIONS:
+        return json.dumps(policy(cloud, bucket_statements(holder, url, is_storage, region)))
+    member = "serviceAccount:ACCOUNT" if holder is MACHINE else "user:ACCOUNT"
+    bind = f"gcloud storage buckets add-iam-policy-binding gs://{url.split('/')[2]} --member={member}"
+    return "\n".join(f"{bind} --role={grant.role}" for grant in _bucket_grants(holder, url, is_storage))
+
+
+def how_to_allow(cloud: str, refusal: str) -> str:
+    """The remedy for a refusal. The last permission that it names is the missing one."""
+    grants = {action: grant for grant in reversed(USER[cloud]) for action in grant.actions}
+    named = [word for word in re.findall(r"\w+(?:[:.]\w+)+", refusal) if word in grants]
+    page = f"The whole policy is in docs/{cloud}.md."
+    return f"Allow this identity {describe(grants[named[-1]], named[-1])}. {page}" if named else page
+
+
+def describe(grant: Grant, action: str = "") -> str:
+    """One action of a grant that every launch needs, or all those of an optional one."""
+    actions = ", ".join(grant.actions) if grant.purpose or not action else action
+    role = f" (in {grant.role})" if grant.role else ""
+    return actions + role + (f". Needed for: {grant.purpose}" if grant.purpose else "")
+
+
+def user_grant(cloud: str, name: str) -> Grant:
+    return next(grant for grant in USER[cloud] if grant.name == name)
+
+
+def _bucket_grants(holder: Mapping[str, tuple[Grant, ...]], url: str, is_storage: bool) -> list[Grant]:
+    wanted = ("all", "storage") if is_storage else ("all",)
+    return [grant for grant in holder[cloud_of(url)] if grant.buckets in wanted]
