@@ -59,8 +59,10 @@ def _caller_address(url: str) -> str:
     from http.client import HTTPException
     from urllib.request import ProxyHandler, build_opener, getproxies
 
+    from trainrig.provision.web import https_handler
+
     try:
-        with build_opener(ProxyHandler({})).open(url, timeout=10) as reply:
+        with build_opener(ProxyHandler({}), https_handler()).open(url, timeout=10) as reply:
             return str(ipaddress.IPv4Address(reply.read(64).decode().strip()))
     except (OSError, ValueError, HTTPException) as error:
         remedy = "Set `ssh.allow_from`, or point TRAINRIG_CALLER_URL at a service that prints it."

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ssl
 import time
 import urllib.request
 from email.utils import parsedate_to_datetime
@@ -15,6 +16,15 @@ def is_loopback(url: str | None) -> bool:
 
 def opener_for(url: str) -> urllib.request.OpenerDirector:
     return urllib.request.build_opener(urllib.request.ProxyHandler({} if is_loopback(url) else None))
+
+
+def https_handler() -> urllib.request.HTTPSHandler:
+    """Trusts the system's certificates and certifi's, because python.org's Python on a Mac has none."""
+    import certifi
+
+    context = ssl.create_default_context()
+    context.load_verify_locations(certifi.where())
+    return urllib.request.HTTPSHandler(context=context)
 
 
 def clock_offset(date_header: str | None) -> float:

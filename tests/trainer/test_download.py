@@ -7,6 +7,7 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 import numpy as np
 import pytest
 
+from tests.support.certificates import serving_tls
 from tests.trainer.runs import idx_bytes
 from trainer.data import download
 from trainer.data.sources import load
@@ -89,3 +90,15 @@ def test_a_missing_file_fails_at_once_and_names_the_ways_round(mirror):
     with pytest.raises(TrainerError, match=r"(?s)404.*TRAINRIG_DATA_URL.*--data PATH"):
         read("mnist")
     assert len(mirror.asked) == 1
+
+
+def test_a_python_without_certificates_downloads_with_certifis(tmp_path, monkeypatch):
+    published = download.Published("set", {"file": hashlib.sha256(b"content").hexdigest()})
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setattr(download, "RETRY_PAUSES", ())
+    with serving_tls(tmp_path, b"content") as (url, certificate):
+        monkeypatch.setenv("TRAINRIG_DATA_URL", url)
+        with pytest.raises(TrainerError, match="CERTIFICATE_VERIFY_FAILED"):
+            download.fetch(published)
+        monkeypatch.setattr("certifi.where", lambda: certificate)
+        assert (download.fetch(published) / "file").read_bytes() == b"content"

@@ -3,11 +3,14 @@
 import hashlib
 import http.client
 import os
+import ssl
 import time
 import urllib.error
 import urllib.request
 from dataclasses import dataclass
 from pathlib import Path
+
+import certifi
 
 from ..console import say
 from ..errors import TrainerError
@@ -50,9 +53,11 @@ def fetch(published: Published) -> Path:
 
 def _download(url: str, path: Path, checksum: str) -> None:
     say(f"Downloading {url}")
+    context = ssl.create_default_context()
+    context.load_verify_locations(certifi.where())  # python.org's Python on a Mac has no certificates.
     for pause in (*RETRY_PAUSES, None):
         try:
-            with urllib.request.urlopen(url, timeout=30) as response:
+            with urllib.request.urlopen(url, timeout=30, context=context) as response:
                 content = response.read()
         except (OSError, ValueError, http.client.HTTPException) as error:
             problem = str(error)
