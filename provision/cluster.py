@@ -38,7 +38,7 @@ class Rental:
 
 @dataclass(frozen=True)
 class Transfer:
-    """What one command copied from the cluster, or from its bucket, to this computer."""
+    """What one command copied to this computer, or what one client on a host exchanged with a bucket."""
 
     name: str
     at: float

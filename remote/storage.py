@@ -10,10 +10,20 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import islice
 
+from trainrig.inventories.permissions import USER, bucket_access, cloud_of
 from trainrig.inventories.providers import REGISTRY
 from trainrig.inventories.schema import Inventory
 from trainrig.remote.agent.protocol import Storage
-from trainrig.remote.buckets.bucket import Bucket, BucketError, BucketMissing, Endpoint, split_url
+from trainrig.remote.buckets.bucket import (
+    AccessDenied,
+    Bucket,
+    BucketError,
+    BucketMissing,
+    BucketUnusable,
+    Endpoint,
+    Terms,
+    split_url,
+)
 from trainrig.remote.buckets.clients import connect
 from trainrig.remote.errors import RemoteError
 
@@ -25,6 +35,8 @@ class BucketCheck:
     data_bytes: int | None
     """As much of `job.data` as this computer could measure. None if it could measure none."""
     warnings: list[str]
+    terms: dict[str, Terms]
+    """By URL, as far as this computer can tell."""
 
 
 def storage_for(inventory: Inventory, url: str, region: str | None) -> Storage:
@@ -40,7 +52,8 @@ def open_storage(storage: Storage, endpoint: tuple[str, str] | None = None) -> I
         with _opened(storage, endpoint) as bucket:
             yield bucket
     except (BucketError, OSError) as error:
-        raise RemoteError(f"Cannot fetch from the bucket. {error}") from None
+        remedy = _login_needs(storage, is_storage=True) if isinstance(error, AccessDenied) else ""
+        raise RemoteError(f"Cannot fetch from the bucket. {error}", remedy) from None
 
 
 def check_buckets(
@@ -54,15 +67,23 @@ def check_buckets(
     Other failures are warnings, because a machine's role may be allowed what the user's login is not.
     """
     warnings: list[str] = []
+    terms: dict[str, Terms] = {}
 
     def sizes(key: str, url: str, limit: int, consequence: str) -> list[int] | None:
+        storage, terms[url] = storage_for(inventory, url, region), Terms()
         try:
-            with _opened(storage_for(inventory, url, region), endpoint) as bucket:
-                return [info.size for _, info in islice(bucket.objects(), limit)]
-        except BucketMissing as error:
-            raise RemoteError(str(error), f"Create it, or correct `{key}`.") from None
+            with _opened(storage, endpoint) as bucket:
+                found = [info.size for _, info in islice(bucket.objects(), limit)]
+                terms[url] = bucket.terms()
+                return found
+        except BucketUnusable as error:
+            remedy = f"Create it, or correct `{key}`." if isinstance(error, BucketMissing) else ""
+            raise RemoteError(str(error), remedy) from None
         except BucketError as error:
-            warnings.append(f"This computer cannot read `{key}`, so {consequence}. {error}")
+            needs = (
+                f"\n{_login_needs(storage, key == 'job.storage')}" if isinstance(error, AccessDenied) else ""
+            )
+            warnings.append(f"This computer cannot read `{key}`, so {consequence}. {error}{needs}")
             return None
 
     if inventory.job.storage:
@@ -78,7 +99,11 @@ def check_buckets(
             warnings.append(f"There is nothing at {url} yet.")
         elif len(found) == _MOST_OBJECTS:
             warnings.append(f"Only the first {_MOST_OBJECTS:,} files of {url} were measured.")
-    return BucketCheck(sum(totals) if totals else None, warnings)
+    return BucketCheck(sum(totals) if totals else None, warnings, terms)
+
+
+def _login_needs(storage: Storage, is_storage: bool) -> str:
+    return f"Your login needs:\n{bucket_access(USER, storage.url, is_storage, storage.region)}"
 
 
 @contextmanager
@@ -86,8 +111,7 @@ def _opened(storage: Storage, endpoint: tuple[str, str] | None) -> Iterator[Buck
     try:
         yield connect(storage, endpoint=Endpoint(*endpoint) if endpoint else None)
     except ImportError as error:
-        scheme = split_url(storage.url)[0]
-        extra = next(name for name, info in REGISTRY.items() if info.bucket_scheme == scheme)
+        extra = cloud_of(storage.url)
         raise BucketError(
             f'{storage.url} needs {error.name}. In your clone of trainrig, run: pip install ".[{extra}]"'
         ) from None

@@ -2,17 +2,23 @@
 
 from __future__ import annotations
 
-import json
 import threading
 from collections.abc import Callable, Iterator
 from typing import NamedTuple, Protocol
+
+ROLE_REFUSED = "The machine's role was refused."
+"""A host prints this line, to which the laptop adds the policy that the role needs."""
 
 
 class BucketError(Exception):
     """The bucket cannot be used. The text says why."""
 
 
-class BucketMissing(BucketError):
+class BucketUnusable(BucketError):
+    """No login could use it."""
+
+
+class BucketMissing(BucketUnusable):
     """No bucket has this name."""
 
 
@@ -24,6 +30,15 @@ class ObjectInfo(NamedTuple):
     size: int
     version: str
     """Changes whenever the content does."""
+
+
+class Terms(NamedTuple):
+    """What decides the price of using a bucket."""
+
+    region: str | None = None
+    """None if the cloud does not tell."""
+    kept_days: float = 0
+    """For how long an object that was replaced or deleted is still billed."""
 
 
 class Endpoint(NamedTuple):
@@ -55,6 +70,9 @@ class Bucket(Protocol):
 
     def abort_uploads(self, below: str = "") -> None:
         """Remove the parts that an interrupted upload left behind. They are billed, yet not listed."""
+
+    def terms(self) -> Terms:
+        """As far as they can be learnt. It never fails."""
 
     def sizes(self, below: str = "") -> dict[str, int]:
         return {key: info.size for key, info in self.objects(below)}
@@ -89,33 +107,3 @@ def relative_key(prefix: str, top: str, key: str) -> str | None:
     """None for what a listing of data/train also holds: data/training, and markers of empty folders."""
     is_below = not key.endswith("/") and (not top or key == top or key.startswith(f"{top}/"))
     return key[len(prefix) :].lstrip("/") if is_below else None
-
-
-def access_needed(url: str, writing: bool) -> str:
-    """The policy that a machine's role needs."""
-    scheme, name, prefix = split_url(url)
-    if scheme == "gs":
-        role = "roles/storage.objectUser" if writing else "roles/storage.objectViewer"
-        return (
-            f"gcloud storage buckets add-iam-policy-binding gs://{name} --role={role} "
-            "--member=serviceAccount:ACCOUNT  # the account in `machines.role`"
-        )
-    arn, listing, list_uploads, version = {
-        "s3": ("arn:aws:s3:::", "ListBucket", "ListBucketMultipartUploads", "2012-10-17"),
-        "oss": ("acs:oss:*:*:", "ListObjects", "ListMultipartUploads", "1"),
-    }[scheme]
-    on_bucket = [listing, *([list_uploads] if writing else [])]
-    actions = ["GetObject", *(["PutObject", "DeleteObject", "AbortMultipartUpload"] if writing else [])]
-    statements = [
-        {
-            "Effect": "Allow",
-            "Action": [f"{scheme}:{action}" for action in on_bucket],
-            "Resource": [arn + name],
-        },
-        {
-            "Effect": "Allow",
-            "Action": [f"{scheme}:{action}" for action in actions],
-            "Resource": [f"{arn}{name}/{prefix}*"],
-        },
-    ]
-    return json.dumps({"Version": version, "Statement": statements})

@@ -5,12 +5,12 @@ from __future__ import annotations
 import io
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cached_property
 from typing import Any
 
-from google.api_core.exceptions import Forbidden, GoogleAPIError, NotFound, Unauthorized
-from google.auth.exceptions import GoogleAuthError
+from google.api_core.exceptions import BadRequest, Forbidden, GoogleAPIError, NotFound, Unauthorized
+from google.auth.exceptions import GoogleAuthError, TransportError
 from google.cloud import storage as gcs
 from google.cloud.storage.exceptions import DataCorruption, InvalidResponse
 from google.oauth2.credentials import Credentials
@@ -24,12 +24,15 @@ from .bucket import (
     BucketMissing,
     Endpoint,
     ObjectInfo,
+    Terms,
     join,
     relative_key,
     split_url,
 )
+from .versions import OldVersions, Unversioned
 
 _SECONDS_BETWEEN_WRITES = 1.0  # To one object. GCS refuses a faster rate with 429.
+_USUAL_SOFT_DELETE_DAYS = 7
 
 
 class GcsBucket(Bucket):
@@ -37,6 +40,8 @@ class GcsBucket(Bucket):
         self.url, self._endpoint = storage.url, endpoint
         _, self._name, self._prefix = split_url(storage.url)
         self._written_at: dict[str, float] = {}
+        self._terms: Terms | None = None
+        self._old_versions = OldVersions(self._generation_of, self._remove_generation)
 
     def objects(self, below: str = "") -> Iterator[tuple[str, ObjectInfo]]:
         top = join(self._prefix, below)
@@ -77,6 +82,37 @@ class GcsBucket(Bucket):
     def abort_uploads(self, below: str = "") -> None:
         """An unfinished upload to GCS is not billed, and expires by itself."""
 
+    def terms(self) -> Terms:
+        if self._terms is None:
+            with suppress(BucketError), self._errors():
+                self._terms = self._find_terms()
+        region, kept_days = self._terms or Terms()
+        return Terms(region, max(kept_days, self._old_versions.kept_days))
+
+    def _find_terms(self) -> Terms:
+        with suppress(Forbidden):
+            described = self._bucket.client.get_bucket(self._name, retry=None)
+            seconds = described.soft_delete_policy.retention_duration_seconds or 0
+            return Terms(described.location.lower(), seconds / 86400)
+        # Whoever may list objects can still tell whether soft delete is on: without it, this listing fails.
+        try:
+            list(self._bucket.list_blobs(prefix=self._prefix, soft_deleted=True, max_results=1, retry=None))
+        except BadRequest:
+            return Terms()
+        return Terms(None, _USUAL_SOFT_DELETE_DAYS)
+
+    def _generation_of(self, key: str) -> str | None:
+        with self._errors():
+            blob = self._bucket.get_blob(join(self._prefix, key))
+        return str(blob.generation) if blob else None
+
+    def _remove_generation(self, key: str, generation: str) -> None:
+        with self._errors():
+            try:
+                self._bucket.delete_blob(join(self._prefix, key), generation=int(generation))
+            except NotFound:
+                raise Unversioned from None
+
     @cached_property
     def _bucket(self) -> Any:
         if not self._endpoint:
@@ -93,7 +129,7 @@ class GcsBucket(Bucket):
     def _writing(self, key: str) -> Iterator[Any]:
         if key in self._written_at:
             time.sleep(max(0, self._written_at[key] + _SECONDS_BETWEEN_WRITES - time.monotonic()))
-        with self._errors():
+        with self._old_versions.displacing(key), self._errors():
             yield self._blob(key)
         self._written_at[key] = time.monotonic()
 
@@ -101,6 +137,8 @@ class GcsBucket(Bucket):
     def _errors(self, listing: bool = False) -> Iterator[None]:
         try:
             yield
+        except TransportError as error:
+            raise BucketError(f"{self.url}: the login cannot be renewed: {error}") from None
         except (Forbidden, Unauthorized, GoogleAuthError) as error:
             raise AccessDenied(f"{self.url}: {error}") from None
         except (GoogleAPIError, RequestException, DataCorruption, InvalidResponse) as error:

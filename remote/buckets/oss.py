@@ -6,7 +6,9 @@ import json
 import os
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from datetime import datetime, timedelta, timezone
+from functools import partial
 from typing import Any
 
 import boto3
@@ -16,33 +18,40 @@ from botocore.credentials import CredentialProvider, DeferredRefreshableCredenti
 from botocore.exceptions import ClientError
 
 from ..agent.metadata import read_metadata
-from .bucket import AccessDenied, BucketError
-from .s3 import CONFIG, S3Bucket
+from .bucket import AccessDenied, BucketError, BucketUnusable
+from .s3 import CONFIG, METADATA_TRIES, S3Bucket
 
 Keys = dict[str, str | None]
 
 _METADATA = "http://100.100.100.200"
 _ROLE_PATH = "/latest/meta-data/ram/security-credentials/"
 _ANY_REGION = "ap-southeast-1"
+_S3_INTERFACE_OFF = ("0002-00000031", "0002-00000032")
 
 
 class OssBucket(S3Bucket):
     # OSS signs the second version's continuation token, and botocore does not. The first has none.
     _LISTING = "list_objects"
+    _LOGIN_VARIABLES = "ALIBABA_CLOUD_"
 
     def _connect(self) -> Any:
         """A bucket answers only in its own region. Any other refuses, and names the right one."""
-        client = self._client_in(
-            self._storage.region or os.environ.get("ALIBABA_CLOUD_REGION_ID") or _ANY_REGION
-        )
+        region = self._storage.region or os.environ.get("ALIBABA_CLOUD_REGION_ID") or _ANY_REGION
+        client = self._client_in(region)
         try:
             client.list_objects(Bucket=self._name, Prefix=self._prefix, MaxKeys=1)
         except ClientError as error:
-            named = re.search(
-                r"oss-([a-z0-9-]+?)(-internal)?\.", error.response["Error"].get("Endpoint") or ""
-            )
-            return self._client_in(named[1]) if named else client
+            if error.response["ResponseMetadata"]["HTTPStatusCode"] >= 500:
+                raise
+            endpoint = error.response["Error"].get("Endpoint") or ""
+            if named := re.search(r"oss-([a-z0-9-]+?)(-internal)?\.", endpoint):
+                region, client = named[1], self._client_in(named[1])
+        self._region = region
         return client
+
+    def _find_region(self, client: Any) -> str:
+        """Connecting has found it."""
+        return self._region or ""
 
     def _client_in(self, region: str) -> Any:
         # The internal endpoint is free of charge, but can be reached only from its own region.
@@ -74,10 +83,13 @@ class OssBucket(S3Bucket):
         return _host_keys() if self._on_host else _user_keys(self._storage.profile)
 
     def _translate(self, error: BaseException) -> BucketError:
-        if (
-            isinstance(error, ClientError)
-            and error.response["Error"].get("Code") == "PublicEndpointForbidden"
-        ):
+        details = error.response["Error"] if isinstance(error, ClientError) else {}
+        if details.get("EC") in _S3_INTERFACE_OFF:
+            return BucketUnusable(
+                f"{self.url}: OSS has its S3 interface, or that interface's V2 signature, turned off for "
+                f"this account (error {details['EC']}). Ask Alibaba Cloud's support to turn it on."
+            )
+        if details.get("Code") == "PublicEndpointForbidden":
             return BucketError(
                 f"{self.url}: Alibaba does not let this account use a mainland bucket from the internet, so "
                 "only machines in the bucket's own region can reach it. A bucket outside mainland China has "
@@ -113,25 +125,28 @@ def _host_keys() -> Keys:
     try:
         role = _read_role("")
         keys = json.loads(_read_role(role.strip()) or "{}") if role else {}
-    except OSError as error:
-        raise AccessDenied(f"The machine's RAM role cannot be read: {error}") from None
+    except (OSError, ValueError) as error:
+        raise BucketError(f"The machine's RAM role cannot be read: {error}") from None
     if "AccessKeyId" not in keys:
         raise AccessDenied("The machine has no RAM role.")
     return _as_keys(keys["AccessKeyId"], keys["AccessKeySecret"], keys["SecurityToken"], keys["Expiration"])
 
 
 def _read_role(name: str) -> str | None:
-    return read_metadata(_METADATA, _ROLE_PATH + name, "X-aliyun-ecs-metadata-token", {})
+    """A busy machine can miss an answer."""
+    read = partial(read_metadata, _METADATA, _ROLE_PATH + name, "X-aliyun-ecs-metadata-token", {})
+    for _ in range(METADATA_TRIES - 1):
+        with suppress(OSError):
+            return read()
+    return read()
 
 
 def _user_keys(profile: str | None) -> Keys:
-    from alibabacloud_credentials.client import Client
-    from alibabacloud_credentials.exceptions import CredentialException
-    from alibabacloud_credentials.provider import CLIProfileCredentialsProvider
+    from trainrig.inventories import logins
 
     try:
-        provider = CLIProfileCredentialsProvider(profile_name=profile) if profile else None
-        keys = Client(provider=provider).get_credential()
-    except CredentialException as error:
-        raise AccessDenied(f"No Alibaba Cloud login: {error}") from None
-    return _as_keys(keys.access_key_id, keys.access_key_secret, keys.security_token)
+        return _as_keys(*logins.alibaba_keys(profile))
+    except logins.NoLogin as error:
+        raise AccessDenied(f"{error} Log in with: aliyun configure") from None
+    except logins.LoginUnreachable as error:
+        raise BucketError(f"{error} Check your network.") from None

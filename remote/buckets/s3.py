@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import boto3
+import botocore.session
 from boto3.exceptions import Boto3Error
 from botocore.config import Config
-from botocore.exceptions import BotoCoreError, ClientError, NoCredentialsError
+from botocore.exceptions import BotoCoreError, ClientError, HTTPClientError, NoCredentialsError
+from botocore.exceptions import ConnectionError as NoConnection
 
 from ..agent.protocol import Storage
 from .bucket import (
@@ -20,16 +22,27 @@ from .bucket import (
     BucketMissing,
     Endpoint,
     ObjectInfo,
+    Terms,
     join,
     relative_key,
     split_url,
 )
+from .versions import OldVersions, Unversioned
 
 CONFIG = Config(connect_timeout=10, read_timeout=60, max_pool_connections=64, retries={"mode": "standard"})
+METADATA_TRIES = 3
+_STALE_LOGIN = (
+    "ExpiredToken",
+    "InvalidToken",
+    "InvalidAccessKeyId",
+    "SecurityTokenExpired",
+    "InvalidSecurityToken",
+)
 
 
 class S3Bucket(Bucket):
     _LISTING = "list_objects_v2"
+    _LOGIN_VARIABLES = "AWS_"
 
     def __init__(self, storage: Storage, on_host: bool, endpoint: Endpoint | None) -> None:
         self.url = storage.url
@@ -37,6 +50,8 @@ class S3Bucket(Bucket):
         self._storage, self._on_host, self._endpoint = storage, on_host, endpoint
         self._connected: Any = None
         self._connecting = threading.Lock()
+        self._region: str | None = None
+        self._old_versions = OldVersions(self._version_of, self._remove_version)
 
     def objects(self, below: str = "") -> Iterator[tuple[str, ObjectInfo]]:
         top = join(self._prefix, below)
@@ -50,7 +65,7 @@ class S3Bucket(Bucket):
         return [item["Prefix"][len(top) : -1] for item in found]
 
     def upload(self, path: str, key: str) -> None:
-        with self._client() as client:
+        with self._old_versions.displacing(key), self._client() as client:
             client.upload_file(path, self._name, join(self._prefix, key))
 
     def download(self, key: str, path: str, on_bytes: Callable[[int], object] = bool) -> None:
@@ -65,11 +80,11 @@ class S3Bucket(Bucket):
                 return None
 
     def write(self, key: str, data: bytes) -> None:
-        with self._client() as client:
+        with self._old_versions.displacing(key), self._client() as client:
             client.put_object(Bucket=self._name, Key=join(self._prefix, key), Body=data)
 
     def delete(self, key: str) -> None:
-        with self._client() as client:
+        with self._old_versions.displacing(key), self._client() as client:
             client.delete_object(Bucket=self._name, Key=join(self._prefix, key))
 
     def abort_uploads(self, below: str = "") -> None:
@@ -80,14 +95,52 @@ class S3Bucket(Bucket):
                     Bucket=self._name, Key=upload["Key"], UploadId=upload["UploadId"]
                 )
 
+    def terms(self) -> Terms:
+        if self._region is None:
+            with suppress(BucketError), self._client() as client:
+                self._region = self._find_region(client)
+        return Terms(self._region or None, self._old_versions.kept_days)
+
+    def _find_region(self, client: Any) -> str:
+        """S3 names it even in a refusal. Another service behind the same interface may not."""
+        try:
+            reply = client.head_bucket(Bucket=self._name)
+        except ClientError as error:
+            if (reply := error.response)["ResponseMetadata"]["HTTPStatusCode"] != 403:
+                raise
+        return str(reply["ResponseMetadata"]["HTTPHeaders"].get("x-amz-bucket-region", ""))
+
+    def _version_of(self, key: str) -> str | None:
+        with self._client() as client:
+            try:
+                version = client.head_object(Bucket=self._name, Key=join(self._prefix, key)).get("VersionId")
+            except ClientError as error:
+                if error.response["ResponseMetadata"]["HTTPStatusCode"] != 404:
+                    raise
+                return None
+        if version is None:
+            raise Unversioned
+        # While versioning is suspended, the new object takes this id too.
+        return None if version == "null" else str(version)
+
+    def _remove_version(self, key: str, version: str) -> None:
+        with self._client() as client:
+            client.delete_object(Bucket=self._name, Key=join(self._prefix, key), VersionId=version)
+
     def _connect(self) -> Any:
         """botocore follows S3's redirect if the bucket is in another region."""
-        arguments = {"region_name": self._storage.region}
-        if self._endpoint:
-            url, key = self._endpoint
-            arguments.update(endpoint_url=url, aws_access_key_id=key, aws_secret_access_key=key)
-        profile = None if self._on_host or self._endpoint else self._storage.profile
-        return boto3.Session(profile_name=profile).client("s3", config=CONFIG, **arguments)
+        region = self._storage.region
+        if self._on_host:
+            core = botocore.session.Session()
+            core.set_config_variable("metadata_service_num_attempts", METADATA_TRIES)
+            core.set_config_variable("metadata_service_timeout", 2)
+            return boto3.Session(botocore_session=core).client("s3", region, config=CONFIG)
+        from trainrig.inventories import logins
+
+        url, key = self._endpoint or (None, None)
+        session = logins.new_aws_session(key=key) if key else logins.aws_session(self._storage.profile)
+        with logins.BOTO_LOCK:
+            return session.client("s3", region, endpoint_url=url, config=CONFIG)
 
     def _list(self, operation: str, part: str, **arguments: str) -> Iterator[Any]:
         with self._client() as client:
@@ -104,11 +157,29 @@ class S3Bucket(Bucket):
                 if self._connected is None:
                     self._connected = self._connect()
                     self._connected.meta.events.register("before-send.s3", _expect_nothing_if_empty)
-            yield self._connected
-        except (ClientError, BotoCoreError, Boto3Error) as error:
+                client = self._connected
+            yield client
+        except (ClientError, BotoCoreError, Boto3Error, RuntimeError) as error:
+            # botocore raises RuntimeError when a renewal gives credentials that are still expired.
+            if isinstance(error, RuntimeError) and "expired" not in str(error):
+                raise
             # A failed upload wraps the service's own error.
             cause = error.__context__ if isinstance(error, Boto3Error) and error.__context__ else error
+            self._start_afresh(cause)
             raise self._translate(cause) from None
+
+    def _start_afresh(self, error: BaseException) -> None:
+        """A client that was made without credentials, or for the wrong region, would never recover."""
+        with self._connecting:
+            self._connected = None
+        if isinstance(error, ClientError):
+            is_stale = error.response["Error"].get("Code") in _STALE_LOGIN
+        else:
+            is_stale = not isinstance(error, NoConnection | HTTPClientError | Boto3Error)
+        if is_stale and not self._on_host:
+            from trainrig.inventories.logins import forget_logins
+
+            forget_logins(self._LOGIN_VARIABLES)
 
     def _translate(self, error: BaseException) -> BucketError:
         if not isinstance(error, ClientError):

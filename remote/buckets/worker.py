@@ -7,6 +7,7 @@ import signal
 import sys
 import time
 from collections.abc import Callable
+from contextlib import ExitStack
 
 from ..agent import paths
 from ..agent.files import make_room, remove_path
@@ -16,9 +17,10 @@ from ..agent.records import write_record
 from ..agent.restored import NOTES, notes_for
 from ..agent.wire import AgentError, loads
 from . import datasets, upload
-from .bucket import AccessDenied, Bucket, BucketError, access_needed
+from .bucket import ROLE_REFUSED, AccessDenied, Bucket, BucketError
 from .clients import connect
 from .manifest import Manifest, download, read_manifest
+from .metering import metered
 
 
 def check(task: CheckBucket) -> bool:
@@ -31,19 +33,22 @@ def check(task: CheckBucket) -> bool:
 
 
 def data(task: DownloadData) -> bool:
-    buckets = {path: _open(source) for path, source in task.data.items()}
-    links, changed = datasets.download(buckets, datasets.usable_disks(task.own_machine), _progress_lines())
-    write_record(f"{paths.RUNS}/{task.run}/data.json", links)
+    folder, disks = f"{paths.RUNS}/{task.run}", datasets.usable_disks(task.own_machine)
+    with ExitStack() as stack:
+        buckets = {path: stack.enter_context(metered(_open(at), folder)) for path, at in task.data.items()}
+        links, changed = datasets.download(buckets, disks, _progress_lines())
+    write_record(f"{folder}/data.json", links)
     return changed
 
 
 def restore(task: RestoreOutput) -> bool:
     """Only when the bucket's snapshot is no older than the laptop's."""
-    bucket = _open(task.storage)
-    manifest = read_manifest(bucket)
-    if manifest is None or manifest.head.get("at", 0) < task.laptop_has:
-        return False
-    restore_into(f"{paths.RUNS}/{task.run}/restored", bucket, manifest)
+    folder = f"{paths.RUNS}/{task.run}"
+    with metered(_open(task.storage), folder) as bucket:
+        manifest = read_manifest(bucket)
+        if manifest is None or manifest.head.get("at", 0) < task.laptop_has:
+            return False
+        restore_into(f"{folder}/restored", bucket, manifest)
     if manifest.head.get("at"):
         print(":: restored the newest snapshot from the bucket", flush=True)
     return True
@@ -90,15 +95,12 @@ def main() -> None:
         if isinstance(task, UploadOutput):
             # During a shutdown, the last checkpoint is still to come.
             signal.signal(signal.SIGTERM, signal.SIG_IGN)
-            sys.exit(upload.mirror(_open(task.storage), task))
+            with metered(_open(task.storage), task.run_folder) as bucket:
+                sys.exit(upload.mirror(bucket, task))
         if _run(task):
             write_record(os.environ["TRAINRIG_CHANGED"], True)
     except (BucketError, AgentError, OSError) as error:
         print(error)
         if isinstance(error, AccessDenied):
-            print("The machine's role (`machines.role`) needs:")
-            if isinstance(task, DownloadData):
-                print("\n".join(access_needed(source.url, writing=False) for source in task.data.values()))
-            else:
-                print(access_needed(task.storage.url.rpartition("/")[0], writing=True))
+            print(ROLE_REFUSED)
         sys.exit(1)

@@ -120,7 +120,7 @@ class BudgetKeeper:
         if moved.offer and paid > budget / 10:
             share = f"{money(paid, moved.offer.currency)} of the budget"
             self._warn_once(
-                "traffic", f"Traffic to this computer has taken {share}. `job.storage` saves that."
+                "traffic", f"Traffic has taken {share}. `job.storage` in the machines' region saves that."
             )
 
     def _settle(self, cluster: Cluster) -> Cluster:

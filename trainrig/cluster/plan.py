@@ -6,6 +6,7 @@ import os
 import sys
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
 
 from trainrig.cluster.keras import keras_suggestion
 from trainrig.cluster.outlook import first_outlook
@@ -13,6 +14,7 @@ from trainrig.context import Context
 from trainrig.formats import counted, money, size
 from trainrig.images.stack import Stack, StackError, Target, expected_target, resolve_stack
 from trainrig.inventories.durations import format_duration
+from trainrig.inventories.permissions import cloud_of
 from trainrig.inventories.providers import REGISTRY
 from trainrig.inventories.schema import Inventory
 from trainrig.inventories.vocabulary import HostFacts
@@ -20,7 +22,12 @@ from trainrig.provision.errors import NoOffers
 from trainrig.provision.offers import Offer
 from trainrig.provision.planning import Plan, plan
 from trainrig.provision.spot_policy import advise, cost_range
+from trainrig.provision.traffic import bucket_price, retention_price
 from trainrig.remote.sync.tree import Tree
+
+if TYPE_CHECKING:
+    from trainrig.remote.buckets.bucket import Terms
+    from trainrig.remote.storage import BucketCheck
 
 _ASSUMED_UBUNTU = "24.04"
 
@@ -29,6 +36,8 @@ _ASSUMED_UBUNTU = "24.04"
 class LaunchPlan(Plan):
     stack: Stack | None
     """What the best offer would get. Unset for machines that we do not rent: they are seen at login."""
+    bucket_price: float = 0
+    """The most that a GB between a machine and one of the job's buckets costs."""
 
     def cost_range(self) -> tuple[float | None, float | None]:
         """The best and the worst cost of `job.duration`, at today's prices. None where that is unknown."""
@@ -46,7 +55,8 @@ def make_plan(
     """Unless the job is about to run and so `needs_data`, an empty `job.data` is only a note."""
     with context.progress("Looking for offers"):
         found = plan(inventory, context.project, rehearse=context.rehearse)
-    found = _with_room_for_data(context, found, needs_data)
+    if buckets := _check_buckets(context, found, needs_data):
+        found = _with_room_for_data(found, buckets)
     stacks: dict[str, Stack] = {}
     refusals: dict[str, StackError] = {}
     for offer in found.offers if found.rents else ():
@@ -65,8 +75,10 @@ def make_plan(
         notes += _notes_on_time(inventory, offers, found.rehearsal)
     elif inventory.limits.finish_within:
         notes.append("`limits.finish_within` has no effect, because nothing is rented.")
-    kept = replace(found, offers=offers, notes=tuple(notes))
-    return LaunchPlan(**vars(kept), stack=stacks.get(offers[0].instance_type))
+    costs = [_bucket_cost(inventory, offers, *each) for each in buckets.terms.items()] if buckets else []
+    kept = replace(found, offers=offers, notes=(*notes, *(note for _, said in costs for note in said)))
+    dearest = max((price for price, _ in costs), default=0)
+    return LaunchPlan(**vars(kept), stack=stacks.get(offers[0].instance_type), bucket_price=dearest)
 
 
 def _notes_on_time(inventory: Inventory, offers: tuple[Offer, ...], rehearsal: bool) -> Iterator[str]:
@@ -87,16 +99,42 @@ def _notes_on_time(inventory: Inventory, offers: tuple[Offer, ...], rehearsal: b
         yield "`job.duration` and a launch take longer than the time to finish in, so the job will be late."
 
 
-def _with_room_for_data(context: Context, found: Plan, needs_data: bool) -> Plan:
-    """Tries the job's buckets, and leaves out the offers whose disks cannot hold its data."""
+def _check_buckets(context: Context, found: Plan, needs_data: bool) -> BucketCheck | None:
     job = found.inventory.job
     if not found.rents or not (job.storage or job.data):
-        return found
+        return None
     from trainrig.remote.storage import check_buckets
 
     with context.progress("Checking the buckets"):
         region, endpoint = found.offers[0].region, storage_endpoint(found.rehearsal)
-        checked = check_buckets(found.inventory, region, endpoint, needs_data=needs_data)
+        return check_buckets(found.inventory, region, endpoint, needs_data=needs_data)
+
+
+def _bucket_cost(
+    inventory: Inventory, offers: tuple[Offer, ...], url: str, terms: Terms
+) -> tuple[float, list[str]]:
+    """The most that a GB to or from this bucket costs, and notes that say why."""
+    prices = {o.region: bucket_price(inventory.provider, o, cloud_of(url), terms.region) for o in offers}
+    price, currency, notes = max(prices.values()), offers[0].currency, []
+    if price:
+        billed = ", ".join(region for region, each in prices.items() if each)
+        place = f"is in {terms.region}" if terms.region else "does not tell this login where it is"
+        notes.append(
+            f"{url} {place}, so each GB between it and machines in {billed} counts as {price:g} {currency}. "
+            "A bucket in the machines' own cloud and region is free to reach."
+        )
+    if terms.kept_days and url == inventory.job.storage:
+        price += (kept := retention_price(offers[0], terms.kept_days))
+        notes.append(
+            f"{url} keeps replaced checkpoints for {terms.kept_days:g} days, so each GB that is saved counts "
+            f"as {kept:.2g} {currency}. To end that: "
+            f"gcloud storage buckets update gs://{url.split('/')[2]} --clear-soft-delete"
+        )
+    return price, notes
+
+
+def _with_room_for_data(found: Plan, checked: BucketCheck) -> Plan:
+    """Leaves out the offers whose disks cannot hold the job's data."""
     needed = checked.data_bytes or 0
     fitting = found.keeping(lambda offer: offer.data_capacity is None or needed <= offer.data_capacity)
     if not fitting.offers:
@@ -116,7 +154,7 @@ def storage_endpoint(rehearsal: bool) -> tuple[str, str] | None:
         return None
     from trainrig.provision.rehearsal.client import stand_in
 
-    return stand_in().storage_endpoint()
+    return stand_in().login_endpoint()
 
 
 def expected_stack(inventory: Inventory, offer: Offer, requirements: Mapping[str, str]) -> Stack:
@@ -163,15 +201,16 @@ def _resolve(context: Context, found: LaunchPlan, requirements: Mapping[str, str
         yield f"If the hosts are like a plain Ubuntu on x86_64, set-up will fail. {error}"
 
 
-def describe_traffic(plan: Plan) -> str:
+def describe_traffic(plan: LaunchPlan) -> str:
     """Empty where it is free."""
     dearest, budget = max(plan.offers, key=lambda offer: offer.traffic_price), plan.inventory.limits.budget
     within = f", all within the budget of {money(budget, dearest.currency)}" if budget else ""
-    price = f"{dearest.traffic_price:g} {dearest.currency}"
-    return f"{price} for each GB that is fetched{within}" if dearest.traffic_price else ""
+    prices = {"that is fetched": dearest.traffic_price, "to or from a bucket": round(plan.bucket_price, 4)}
+    parts = [f"{price:g} {dearest.currency} for each GB {what}" for what, price in prices.items() if price]
+    return " and up to ".join(parts) + within if parts else ""
 
 
-def confirm_cost(context: Context, plan: Plan) -> None:
+def confirm_cost(context: Context, plan: LaunchPlan) -> None:
     if plan.rents and not plan.rehearsal:
         worst, currency = plan.worst_case(), plan.offers[0].currency
         cost = "at an unknown price" if worst is None else f"for at most {money(worst, currency)}"

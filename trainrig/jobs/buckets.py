@@ -5,8 +5,7 @@ from __future__ import annotations
 import os
 import shutil
 from collections.abc import Sequence
-from contextlib import AbstractContextManager, suppress
-from typing import TYPE_CHECKING
+from contextlib import AbstractContextManager
 from urllib.parse import unquote
 
 from trainrig.cluster.connect import ConnectionGroup
@@ -16,19 +15,18 @@ from trainrig.cluster.traffic import TrafficMeter
 from trainrig.cluster.workspace import Workspace
 from trainrig.context import Context
 from trainrig.inventories.errors import TrainrigError
+from trainrig.inventories.permissions import MACHINE, bucket_access, cloud_of, user_grant
 from trainrig.inventories.schema import Inventory
+from trainrig.jobs.bucket_costs import count_bucket_traffic
 from trainrig.remote.agent.files import make_room
 from trainrig.remote.agent.protocol import BucketStep, CheckBucket, DownloadData, Outcome, StepEvent, Storage
-from trainrig.remote.errors import RemoteError
+from trainrig.remote.buckets.bucket import ROLE_REFUSED, AccessDenied, Bucket, BucketError
 from trainrig.remote.session import Session
 from trainrig.remote.storage import open_storage, storage_for
 from trainrig.remote.sync.from_bucket import take_manifest
 from trainrig.results import state
 from trainrig.results.record import Attempt, RunRecord
 from trainrig.results.runs import RunFolder, create_run, file_name
-
-if TYPE_CHECKING:
-    from trainrig.remote.buckets.bucket import Bucket
 
 RESUMED_ELSEWHERE = ("notice", "shutdown", "move")
 """The reasons for a stop after which `run` starts the job on other machines."""
@@ -65,10 +63,25 @@ def run_bucket_steps(
             if event.total_bytes:
                 progress.part((session, event.step))(event.done_bytes, event.total_bytes)
 
-        return run_host_steps(group, session, steps, workspace.secrets, count)
+        try:
+            outcomes = run_host_steps(group, session, steps, workspace.secrets, count)
+        except TrainrigError as error:
+            if ROLE_REFUSED in error.message:
+                error.remedy = f"{_role_needs(workspace.inventory, group.target.region)}\n{error.remedy}"
+            raise
+        for run_id in {step.task.run for step in steps if not isinstance(step.task, CheckBucket)}:
+            count_bucket_traffic(group.context, group.target.cluster, session, run_id)
+        return outcomes
 
     with group.context.progress(title) as progress:
         return group.each(run_on)
+
+
+def _role_needs(inventory: Inventory, region: str | None) -> str:
+    job = inventory.job
+    urls = dict.fromkeys(filter(None, [job.storage, *job.data.values()]))
+    policies = (bucket_access(MACHINE, url, url == job.storage, region) for url in urls)
+    return "\n".join(["The machines' role (`machines.role`) needs:", *policies])
 
 
 def fetch_from_bucket(
@@ -85,8 +98,7 @@ def fetch_from_bucket(
     storage = Storage.from_record(record.storage)
     with _open(storage, record.rehearsal) as bucket, context.progress(f"Fetching {storage.url}") as progress:
         if machine_gone:
-            with suppress(RemoteError):
-                bucket.abort_uploads()  # Its half-finished ones would bill.
+            _abort_uploads(context, bucket)
         if (manifest := read_manifest(bucket)) is None:
             return None
         meter = TrafficMeter(cluster_with_id(record.cluster_id))
@@ -144,6 +156,19 @@ def recreate_from_bucket(context: Context, inventory: Inventory, name: str) -> R
     machines: list[str | None] = ["unknown"] * len(hosts)
     state.start(record, Attempt(job["attempt"], hosts, machines, job["started"], dict.fromkeys(hosts, 0)))
     return create_run(context.project, record)
+
+
+def _abort_uploads(context: Context, bucket: Bucket) -> None:
+    """The unfinished uploads of a lost machine would bill. Results are fetched whether or not they go."""
+    try:
+        bucket.abort_uploads()
+    except BucketError as error:
+        reason = str(error)
+        if isinstance(error, AccessDenied):
+            reason = f"That needs {' and '.join(user_grant(cloud_of(bucket.url), 'Parts').actions)}."
+        context.note(
+            f"Parts of an upload that the lost machine left in {bucket.url} are not removed. {reason}"
+        )
 
 
 def _fetch_logs(bucket: Bucket, run: RunFolder, attempt: Attempt, meter: TrafficMeter) -> None:

@@ -12,6 +12,7 @@ from trainrig.context import Context
 from trainrig.formats import printable, size
 from trainrig.inventories.durations import format_duration
 from trainrig.inventories.errors import TrainrigError
+from trainrig.jobs.bucket_costs import count_bucket_traffic
 from trainrig.jobs.buckets import RESUMED_ELSEWHERE, try_to_catch_up
 from trainrig.provision.cluster import Cluster
 from trainrig.provision.traffic import copy_interval
@@ -25,7 +26,7 @@ from trainrig.results.runs import RunFolder
 
 COPY_SECONDS, URGENT_COPY_SECONDS = 1.5, 0.2
 """The pause between two rounds."""
-_SLOW_COPY_SECONDS = 120
+_SLOW_COPY_SECONDS, _COUNT_SECONDS = 120, 5
 _BUCKET_LAG_SECONDS, _URGENT_BUCKET_LAG_SECONDS = 300, 15
 """An attempt does not end while its upload hangs, so after a notice no last copy would come in time."""
 
@@ -61,6 +62,7 @@ class OutputCopier:
         self._context, self._run, self._task, self._cluster = context, run, task, cluster
         self._reported, self._is_slow = "", False
         self._has_bucket = bool((record := run.try_read()) and record.storage)
+        self._uploads, self._count_at = self._has_bucket, 0.0
         self._copy, self._backlog, self._copied = run.output, Backlog(), 0
         self._began = self._copied_at = time.monotonic()
         self._is_due = self._has_explained = False
@@ -74,6 +76,9 @@ class OutputCopier:
         try:
             began = time.monotonic()
             self._round(session, urgent)
+            if self._uploads and began >= self._count_at:
+                self._count_at = began + _COUNT_SECONDS
+                count_bucket_traffic(self._context, self._cluster, session, self._run.id)
             if not self._is_slow and (took := time.monotonic() - began) > _SLOW_COPY_SECONDS:
                 self._is_slow = True
                 self._context.warn(

@@ -16,6 +16,7 @@ from trainrig.events import JobStarted, Output, ReclaimNoticed
 from trainrig.formats import printable
 from trainrig.inventories.errors import TrainrigError
 from trainrig.inventories.retry import Backoff, retry
+from trainrig.jobs.bucket_costs import count_bucket_traffic
 from trainrig.jobs.copying import BackgroundCopier, OutputCopier, fetch_last_snapshot, size_limit
 from trainrig.provision.cluster import Cluster
 from trainrig.remote.agent import extra_files, jobs, outputs
@@ -230,6 +231,8 @@ class _HostFollower:
             task, extra, limit = self._shared.attempt.task(run.id), f"runs/{run.id}/extra", size_limit()
             if outcome.state == "running" and self._is_first:
                 session.retry(partial(run.output.update, session, task, limit, progress.part()))
+            if run.read().storage:
+                count_bucket_traffic(self._context, self._shared.group.target.cluster, session, run.id)
             if outcome.state != "ended":
                 return
             if self._is_first:
