@@ -15,7 +15,7 @@ from trainrig.provision import ledger, ownership
 from trainrig.provision.attempt import launch_request
 from trainrig.provision.client import ProviderClient, check_account, connect
 from trainrig.provision.cluster import Cluster, Intent
-from trainrig.provision.errors import NoCapacity, NoOffers, ProvisionError, Remains
+from trainrig.provision.errors import NoOffers, ProvisionError, Refused, Remains
 from trainrig.provision.failover import Fingerprint, abandon_attempt, take_first_available
 from trainrig.provision.ingress import refresh_ingress
 from trainrig.provision.planning import Plan
@@ -122,7 +122,7 @@ def _resume(client: ProviderClient, cluster: Cluster, plan: Plan, report: Report
         report(f"Continuing the launch of {offer}")
         try:
             return await_hosts(client, cluster, offer, report)
-        except NoCapacity as error:
+        except Refused as error:
             report(error.message)
     return abandon_attempt(client, cluster, "failed", report)
 

@@ -71,7 +71,7 @@ def plan(inventory: Inventory, project: Path, *, rehearse: bool = False) -> Plan
         if not rehearse:
             raise
         notes.append(
-            f"Rehearsed hosts reach any bucket, but a real launch stops here: {error.message} {error.remedy}"
+            f"Rehearsed hosts get a role, but a real launch stops here: {error.message} {error.remedy}"
         )
     offers = find_offers(client, inventory, notes.append)
     summary = client.retry(lambda: client.provider.summary(offers[0]))

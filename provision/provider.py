@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Protocol, runtime_checkable
 
 from trainrig.inventories.vocabulary import Report
+from trainrig.provision.errors import NoCapacity, Refused
 from trainrig.provision.offers import Offer
 from trainrig.provision.resources import Kind, Resource
 
@@ -59,6 +60,14 @@ class Check:
     ok: bool
     detail: str
     fix: str = ""
+
+
+@dataclass(frozen=True)
+class MachineEnd:
+    reclaimed: bool | None
+    """None if the cloud has forgotten why it ended."""
+    at: float | None
+    """When it stopped billing, by the cloud's clock. For a forgotten machine, the latest that this can be."""
 
 
 Create = Callable[[Kind, str, Callable[[], str]], str]
@@ -120,6 +129,13 @@ class Provider(ABC):
     def start(self, request: LaunchRequest, placement: Placement, name: str, user_data: str) -> None:
         """Ask for one machine. Asking again with the same name never makes a second."""
 
+    def launch_failure(self, resource: Resource) -> Refused | None:
+        """Why a new machine or queued request will never be usable. None while it may yet be."""
+        # A new machine may pass through "stopped" on its way up.
+        if resource.state in ("reclaimed", "gone"):
+            return NoCapacity(f"The {resource} ended before it could be used ({resource.detail}).")
+        return None
+
     @abstractmethod
     def resources(self, region: str, tags: Mapping[str, str | None]) -> list[Resource]:
         """All that carries these tags, images aside. None stands for any value."""
@@ -140,8 +156,8 @@ class Cloud(Provider):
         return None
 
     @abstractmethod
-    def set_ssh_ingress(self, firewall: Resource, networks: tuple[str, ...]) -> None:
-        """Open SSH to exactly these networks."""
+    def set_ssh_ingress(self, firewall: Resource, networks: tuple[str, ...]) -> bool:
+        """Open SSH to exactly these networks. Says whether the firewall's rules had to change."""
 
     def move_deadline(self, machine: Resource, deadline: float, now: float) -> None:
         """Move the part of the deadline that the cloud holds, if any."""
@@ -163,9 +179,10 @@ class Baker(Protocol):
 
 @runtime_checkable
 class KeepsHistory(Protocol):
-    """A cloud whose listing forgets or hides a reclaim, but which records it elsewhere."""
+    """A cloud that records how a machine ended, which its listing may forget or hide."""
 
-    def was_reclaimed(self, region: str, machine_id: str) -> bool: ...
+    def machine_end(self, region: str, machine_id: str, started: float, now: float) -> MachineEnd | None:
+        """For a machine that is no longer starting or running. None if the cloud says nothing."""
 
 
 @runtime_checkable

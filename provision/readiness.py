@@ -74,9 +74,8 @@ def _await_machines(client: ProviderClient, cluster: Cluster, offer: Offer, repo
         ]
         for resource in listed:
             last_seen[resource.name] = listed_at
-            # A new machine may pass through "stopped" on its way up.
-            if resource.state in ("reclaimed", "gone"):
-                raise NoCapacity(f"The {resource} ended before it could be used ({resource.detail}).")
+            if failure := client.provider.launch_failure(resource):
+                raise failure
             if (
                 resource.state == "starting"
                 and (line := f"Waiting for {resource} ({resource.detail})") not in said

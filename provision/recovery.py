@@ -219,7 +219,8 @@ def _listed(client: ProviderClient, cluster: Cluster) -> dict[str, Resource]:
         for ended in {host.machine_id or "" for host in cluster.hosts} - explained:
             # Without the history, the end stays unexplained.
             with suppress(Refused):
-                if client.retry(partial(history.was_reclaimed, region, ended)):
+                ask = partial(history.machine_end, region, ended, cluster.launched_at, cluster.now())
+                if (end := client.retry(ask)) and end.reclaimed:
                     machines[ended] = Resource("machine", ended, region, state="reclaimed", deleted=True)
     return machines
 

@@ -52,6 +52,8 @@ class Resource:
     state: State = "running"
     detail: str = ""
     """The cloud's own words for the state."""
+    reason: str = ""
+    """The cloud's code for why it ended or is held back."""
     deleted: bool = False
     """Still listed, but only as history."""
     endpoints: tuple[Endpoint, ...] = ()

@@ -1,4 +1,4 @@
-"""One logged-in session for each cloud in a process, so that an MFA or SSO profile is not asked again."""
+"""One set of API clients for each cloud in a process, which is made anew once its login is refused."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import os
 import threading
 from typing import ClassVar, TypeVar, cast
 
+from trainrig.inventories.logins import forget_logins
 from trainrig.provision.errors import LoginExpired
 from trainrig.provision.provider import Access
 
@@ -37,6 +38,7 @@ class Session:
 
     def _refused(self, error: LoginExpired) -> LoginExpired:
         self._is_stale = True
+        forget_logins(*self.VARIABLES)
         if self.KEY_VARIABLE in os.environ and not (self._access.key or self._access.profile):
             error.renewable = False
             error.remedy = (
@@ -48,4 +50,6 @@ class Session:
 
 def forget_sessions() -> None:
     with _lock:
+        for session in _open.values():
+            forget_logins(*session.VARIABLES)
         _open.clear()

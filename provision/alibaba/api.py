@@ -12,9 +12,6 @@ from itertools import count
 from typing import Any
 from urllib.parse import urlsplit
 
-from alibabacloud_credentials.client import Client as Credentials
-from alibabacloud_credentials.exceptions import CredentialException
-from alibabacloud_credentials.provider import CLIProfileCredentialsProvider, StaticAKCredentialsProvider
 from alibabacloud_ecs20140526 import client as ecs
 from alibabacloud_ecs20140526 import models as ecs_models
 from alibabacloud_tea_openapi import client as openapi
@@ -24,6 +21,7 @@ from alibabacloud_vpc20160428 import models as vpc_models
 from darabonba.runtime import RuntimeOptions
 from Tea.exceptions import TeaException
 
+from trainrig.inventories import logins
 from trainrig.provision.alibaba.errors import classify_error
 from trainrig.provision.errors import LoginExpired, Unreachable
 from trainrig.provision.provider import Access
@@ -50,11 +48,6 @@ class Api(Session):
         self._login = "aliyun configure" + (
             f" --profile {shlex.quote(access.profile)}" if access.profile else ""
         )
-        if access.key:
-            source = StaticAKCredentialsProvider(access_key_id=access.key, access_key_secret=access.key)
-        else:
-            source = CLIProfileCredentialsProvider(profile_name=access.profile) if access.profile else None
-        self._credentials = Credentials(provider=source)
 
     def call(self, region: str, action: str, **parameters: Any) -> Json:
         """`action` is written as in a RAM policy, such as "ecs:RunInstances"."""
@@ -109,8 +102,11 @@ class Api(Session):
         return found
 
     def _config(self, region: str, host: str | None = None) -> Any:
+        key, secret, token = self._keys()
         config = Config(
-            credential=self._credentials,
+            access_key_id=key,
+            access_key_secret=secret,
+            security_token=token,
             region_id=region,
             endpoint=host,
             connect_timeout=10_000,
@@ -124,21 +120,32 @@ class Api(Session):
                 config.http_proxy = endpoint
         return config
 
+    def _keys(self) -> tuple[str, str, str | None]:
+        if self._access.key:
+            return self._access.key, self._access.key, None
+        try:
+            return logins.alibaba_keys(self._access.profile)
+        except logins.NoLogin as error:
+            raise self._refused(LoginExpired(str(error), self._login)) from None
+        except logins.LoginUnreachable as error:
+            raise Unreachable(str(error), "Check your network.") from None
+
     @contextmanager
     def _translate_errors(self, action: str, region: str) -> Iterator[None]:
         place = f"Alibaba Cloud {action} in {region}"
         try:
-            self._credentials.get_credential()
-        except (CredentialException, ValueError, OSError) as error:
-            raise self._refused(LoginExpired("Alibaba Cloud has no valid login.", self._login)) from error
-        try:
             yield
         except TeaException as error:
             if not error.code:
+                # The error quotes the request's address, whose query can hold a machine's first host key.
+                reason = re.sub(r"\?\S+", "", str(error))
                 raise Unreachable(
-                    f"{place}: {error}", "Check your network, and the region's name."
-                ) from error
-            text = (error.data or {}).get("Message", error.message)
+                    f"{place}: {reason}", "Check your network, and the region's name."
+                ) from None
+            details = error.data or {}
+            text = details.get("Message", error.message)
+            if missing := details.get("AccessDeniedDetail", {}).get("AuthAction"):
+                text += f" It lacks {missing}."
             status = getattr(error, "status_code", None) or 500
             classified = classify_error(
                 error.code, status, f"{place}: {error.code}: {text}", action, self._login

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from trainrig.inventories.permissions import how_to_allow
 from trainrig.provision import errors
 
 _NO_STOCK = (
@@ -51,6 +52,8 @@ _STALE = (
     "IncompleteSignature",
 )
 _NO_MONEY = ("InvalidAccountStatus", "InsufficientBalance", "Account.Arrearage", "PaymentMethodNotFound")
+_ADD_FUNDS = "Add funds or a payment method in Expenses and Costs."
+_ASK_SUPPORT = "Contact Alibaba Cloud support about this account."
 
 
 def classify_error(code: str, status: int, message: str, action: str, login: str) -> errors.ProvisionError:
@@ -71,18 +74,16 @@ def classify_error(code: str, status: int, message: str, action: str, login: str
     if code.startswith(_STALE):
         return errors.LoginExpired(message, login)
     if code.startswith(_NO_MONEY):
-        return errors.Denied(message, "Add funds or a payment method in Expenses and Costs.", "account")
+        return errors.Denied(message, _ADD_FUNDS, "account")
     if code == "Forbidden.RiskControl":
-        return errors.Denied(message, "Contact Alibaba Cloud support about this account.", "account")
+        return errors.Denied(message, _ASK_SUPPORT, "account")
     if code == "RealNameAuthenticationError":
         return errors.Denied(
             message, "Complete real-name registration, or use a region outside mainland China."
         )
     # "Forbbiden" is the VPC API's own spelling.
     if code.startswith(("Forbidden", "Forbbiden", "NoPermission", "AccessForbidden")):
-        return errors.Denied(
-            message, f"Allow {action} for this identity. The whole policy is in docs/alibaba.md."
-        )
+        return errors.Denied(message, how_to_allow("alibaba", f"{action} {message}"))
     if code.startswith("InvalidRamRole"):
         return errors.Refused(message, "`machines.role` must name a RAM role that ECS may assume.", "account")
     if code == "ImageUsingByInstance":
@@ -94,3 +95,9 @@ def classify_error(code: str, status: int, message: str, action: str, login: str
     if status >= 500:
         return errors.TryAgain(message)
     return errors.Refused(message, "Check the inventory's `machines` section.")
+
+
+def classify_lock(lock: str, message: str) -> errors.Refused | None:
+    """For a new instance that the cloud has locked, if waiting will not lift that lock."""
+    remedy = {"financial": _ADD_FUNDS, "security": _ASK_SUPPORT}.get(lock)
+    return errors.Denied(message, remedy, "account") if remedy else None

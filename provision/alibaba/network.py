@@ -25,7 +25,7 @@ def place(api: Api, request: LaunchRequest, machines: Machines) -> tuple[str, tu
         raise NotYet(error.message) from error
 
 
-def set_ssh_ingress(api: Api, region: str, group: str, networks: tuple[str, ...]) -> None:
+def set_ssh_ingress(api: Api, region: str, group: str, networks: tuple[str, ...]) -> bool:
     """New rules go in before old ones come out."""
     body = api.call(region, "ecs:DescribeSecurityGroupAttribute", SecurityGroupId=group, Direction="ingress")
     rules = items(body, "Permissions", "Permission")
@@ -41,6 +41,7 @@ def set_ssh_ingress(api: Api, region: str, group: str, networks: tuple[str, ...]
                 {"IpProtocol": "TCP", "PortRange": "22/22", "SourceCidrIp": each} for each in sorted(sources)
             ]
             api.call(region, f"ecs:{verb}SecurityGroup", SecurityGroupId=group, Permissions=ssh)
+    return any(changes.values())
 
 
 def _own_network(api: Api, request: LaunchRequest) -> tuple[str, str]:

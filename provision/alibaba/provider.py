@@ -10,7 +10,8 @@ from trainrig.inventories.schema import Inventory
 from trainrig.inventories.vocabulary import Report
 from trainrig.provision.alibaba import catalogue, checks, instances, network, resources
 from trainrig.provision.alibaba.api import Api, items, tag_list
-from trainrig.provision.errors import ProvisionError
+from trainrig.provision.alibaba.errors import classify_lock
+from trainrig.provision.errors import ProvisionError, Refused
 from trainrig.provision.offers import Offer, wanted_regions
 from trainrig.provision.provider import (
     Access,
@@ -18,6 +19,7 @@ from trainrig.provision.provider import (
     Check,
     Cloud,
     LaunchRequest,
+    MachineEnd,
     Placement,
     PlanSummary,
     Traits,
@@ -99,17 +101,21 @@ class Alibaba(Cloud):
 
         request.create("machine", name, run)
 
+    def launch_failure(self, resource: Resource) -> Refused | None:
+        locked = classify_lock(resource.reason, f"The {resource} is locked ({resource.detail}).")
+        return locked or super().launch_failure(resource)
+
     def resources(self, region: str, tags: Mapping[str, str | None]) -> list[Resource]:
         return resources.list_resources(self._api, region, tags)
 
     def delete(self, resource: Resource) -> None:
         resources.delete(self._api, resource)
 
-    def was_reclaimed(self, region: str, machine_id: str) -> bool:
-        return resources.was_reclaimed(self._api, region, machine_id)
+    def machine_end(self, region: str, machine_id: str, started: float, now: float) -> MachineEnd | None:
+        return resources.machine_end(self._api, region, machine_id, started, now)
 
-    def set_ssh_ingress(self, firewall: Resource, networks: tuple[str, ...]) -> None:
-        network.set_ssh_ingress(self._api, firewall.region, firewall.id, networks)
+    def set_ssh_ingress(self, firewall: Resource, networks: tuple[str, ...]) -> bool:
+        return network.set_ssh_ingress(self._api, firewall.region, firewall.id, networks)
 
     def move_deadline(self, machine: Resource, deadline: float, now: float) -> None:
         release = instances.release_time(deadline, now)

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import time
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
 
 from trainrig.provision.alibaba.api import Api, Json, items, tag_list, tags_of
 from trainrig.provision.errors import AlreadyGone, DryRunPassed, NotYet, Refused
+from trainrig.provision.provider import MachineEnd
 from trainrig.provision.resources import Endpoint, Kind, Resource, State, epoch_seconds, has_tags
 
 _STATES: dict[str, State] = {
@@ -27,7 +27,7 @@ _DELETE: dict[Kind, tuple[str, str]] = {
     "network": ("vpc:DeleteVpc", "VpcId"),
     "snapshot": ("ecs:DeleteSnapshot", "SnapshotId"),
 }
-_HISTORY_SECONDS = 3 * 86400
+_RECLAIM_NOTICE, _NOTICE_SECONDS = "Instance:PreemptibleInstanceInterruption", 300
 
 
 def list_resources(api: Api, region: str, tags: Mapping[str, str | None]) -> list[Resource]:
@@ -83,19 +83,35 @@ def delete(api: Api, resource: Resource) -> None:
         api.call(region, action, **{id_key: resource.id})
 
 
-def was_reclaimed(api: Api, region: str, machine_id: str) -> bool:
-    """A released instance leaves the listing at once. CloudMonitor keeps the event."""
+def machine_end(api: Api, region: str, machine_id: str, started: float, now: float) -> MachineEnd | None:
+    """A released instance leaves the listing at once. CloudMonitor keeps its notice and its release."""
     reply = api.call_plain(
         region,
         "cms:DescribeSystemEventAttribute",
         Product="ECS",
-        Name="Instance:PreemptibleInstanceInterruption",
         SearchKeywords=machine_id,
-        StartTime=str(int(time.time() - _HISTORY_SECONDS) * 1000),
-        EndTime=str(int(time.time() + 3600) * 1000),
+        StartTime=str(int(started - 60) * 1000),
+        EndTime=str(int(now + 3600) * 1000),
+        PageSize="100",
     )
-    events = items(reply["body"], "SystemEvents", "SystemEvent")
-    return any(machine_id in f"{event.get('ResourceId')} {event.get('Content')}" for event in events)
+    noticed = released = None
+    for event in items(reply["body"], "SystemEvents", "SystemEvent"):
+        if machine_id not in f"{event.get('ResourceId')} {event.get('Content')}":
+            continue
+        if event.get("Name") == _RECLAIM_NOTICE:
+            noticed = event
+        elif event.get("Name") == "Instance:StateChange" and '"Deleted"' in event.get("Content", ""):
+            released = event
+    if released:
+        return MachineEnd(bool(noticed), _time_of(released))
+    if noticed:
+        due = (at := _time_of(noticed)) and at + _NOTICE_SECONDS
+        return MachineEnd(True, due if due and due <= now else None)
+    return None
+
+
+def _time_of(event: Json) -> float | None:
+    return int(event["Time"]) / 1000 if event.get("Time") else None
 
 
 def _release(api: Api, machine: Resource) -> None:
@@ -132,6 +148,7 @@ def _machine(item: Json, region: str) -> Resource:
         _resource("machine", "Instance", item, region),
         state=state,
         detail=", ".join([item["Status"], *locks]),
+        reason=next(iter(locks), ""),
         endpoints=(Endpoint(next(iter(public), None), next(iter(private), None)),),
         created=epoch_seconds(item.get("CreationTime")),
     )

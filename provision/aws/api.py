@@ -2,21 +2,16 @@
 
 from __future__ import annotations
 
-import os
 import shlex
-import threading
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from functools import cache
 from typing import Any
 
-import boto3
-import botocore.session
 from botocore import exceptions, xform_name
 from botocore.config import Config
-from botocore.loaders import create_loader
 from botocore.parsers import ResponseParserError
 
+from trainrig.inventories import logins
 from trainrig.provision.aws.errors import classify_error
 from trainrig.provision.errors import Denied, DryRunPassed, LoginExpired, ProvisionError, Unreachable
 from trainrig.provision.provider import Access
@@ -33,16 +28,10 @@ _NO_LOGIN = (
     exceptions.TokenRetrievalError,
     exceptions.SSOError,
 )
-_NO_PROFILE = {
-    "profile": (None, None, None, None),
-    "config_file": (None, None, os.devnull, None),
-    "credentials_file": (None, None, os.devnull, None),
-}
 _REGION_REJECTS_LOGIN = (
     "Your login works, but not here. Enable the region, and log in through a regional STS endpoint: "
     "tokens from the global one do not hold in opt-in regions. A wrong clock also causes this."
 )
-_CREATING_CLIENT = threading.Lock()
 
 
 class Api(Session):
@@ -55,11 +44,10 @@ class Api(Session):
         self._clients: dict[tuple[str, str], Any] = {}
         self._login = "aws configure"
         with self._translate_errors("", "setting up"):
-            core = botocore.session.Session(session_vars=_NO_PROFILE if access.key else None)
-            core.register_component("data_loader", _models())
-            self._session = boto3.Session(
-                access.key, access.key, botocore_session=core, profile_name=access.profile
+            self._session = (
+                logins.new_aws_session(key=access.key) if access.key else logins.aws_session(access.profile)
             )
+            core = self._session._session
             self._login = _login_command(core.get_scoped_config(), core.profile)
             self.default_region: str = self._session.region_name or "us-east-1"
 
@@ -79,7 +67,7 @@ class Api(Session):
             return [item for page in pages for item in page.get(key, [])]
 
     def _client(self, service: str, region: str) -> Any:
-        with _CREATING_CLIENT:
+        with logins.BOTO_LOCK:
             if (service, region) not in self._clients:
                 config = Config(
                     retries={"total_max_attempts": 1},
@@ -151,12 +139,6 @@ def tag_filters(tags: Mapping[str, str | None]) -> list[Json]:
 def tag_specifications(tags: Mapping[str, str], name: str, *kinds: str) -> list[Json]:
     listed = [{"Key": key, "Value": value} for key, value in {"Name": name, **tags, LABEL_TAG: name}.items()]
     return [{"ResourceType": kind, "Tags": listed} for kind in kinds]
-
-
-@cache
-def _models() -> Any:
-    """Parsing EC2's model takes most of a second, and each new login would repeat it."""
-    return create_loader()
 
 
 def _login_command(config: Mapping[str, Any], profile: str | None) -> str:

@@ -8,19 +8,22 @@ from datetime import datetime, timezone
 from string import ascii_lowercase
 
 from trainrig.inventories.errors import did_you_mean
+from trainrig.inventories.permissions import aws_partition
 from trainrig.inventories.schema import Machines
 from trainrig.inventories.vocabulary import Accelerator, Report
 from trainrig.provision.aws.api import Api, Json, filters
 from trainrig.provision.errors import NotYet, Refused, TryAgain
-from trainrig.provision.offers import Offer, data_capacity, wanted_gpu, wanted_markets
+from trainrig.provision.offers import Market, Offer, data_capacity, wanted_gpu, wanted_markets
 
 UBUNTU = "24.04"
 _DEFAULT_TYPE = "g4dn.xlarge"
 # The API has no filter for GPUs. This leaves out only the large general, compute, memory and storage series.
 _MAY_HAVE_GPUS = [f"{letter}*" for letter in ascii_lowercase if letter not in "cimrtux"]
-_ADDRESS_PRICE = 0.005
+# A price list takes only its own partition's keys, and GovCloud has none.
+_PRICE_LISTS = {"aws": "us-east-1", "aws-cn": "cn-northwest-1"}
+_ADDRESS_PRICE = {"USD": 0.005, "CNY": 0.035}
 # Above gp3's price per GB-month in any region, for when the price list cannot be read.
-_DEAREST_DISK = 0.16
+_DEAREST_DISK = {"USD": 0.16, "CNY": 0.75}
 _HOURS_PER_MONTH = 720
 
 
@@ -42,8 +45,11 @@ def offers(api: Api, region: str, machines: Machines, note: Report) -> list[Offe
     markets = wanted_markets(machines)
     spot = _spot_prices(api, region, list(types)) if "spot" in markets else {}
     on_demand = {name: _on_demand_price(api, region, name, note) for name in types}
-    per_gb = _list_price(api, note, regionCode=region, volumeApiName="gp3", productFamily="Storage")
-    disk_price = (per_gb or _DEAREST_DISK) * machines.disk_gb / _HOURS_PER_MONTH + _ADDRESS_PRICE
+    currency = _currency(region)
+    per_gb = _list_price(api, region, note, volumeApiName="gp3", productFamily="Storage")
+    disk_price = (per_gb or _DEAREST_DISK[currency]) * machines.disk_gb / _HOURS_PER_MONTH + _ADDRESS_PRICE[
+        currency
+    ]
     return [
         Offer(
             instance_type=name,
@@ -54,8 +60,9 @@ def offers(api: Api, region: str, machines: Machines, note: Report) -> list[Offe
             price=spot.get((name, zone)) if market == "spot" else on_demand[name],
             on_demand_price=on_demand[name],
             disk_price=disk_price,
+            currency=currency,
             ubuntu=None if machines.image else UBUNTU,
-            quota=name[0] if name[0] in "gp" else "standard",
+            quota=_quota(name, market),
             size=types[name]["VCpuInfo"]["DefaultVCpus"],
             data_capacity=data_capacity(machines.disk_gb, _local_bytes(types[name])),
         )
@@ -79,6 +86,16 @@ def price_history(api: Api, offer: Offer, start: float, end: float) -> list[tupl
         EndTime=datetime.fromtimestamp(end, timezone.utc),
     )
     return [(entry["Timestamp"].timestamp(), float(entry["SpotPrice"])) for entry in history]
+
+
+def _quota(name: str, market: Market) -> str:
+    if market == "spot" and name.startswith("p5"):
+        return "p5"
+    return name[0] if name[0] in "gp" else "standard"
+
+
+def _currency(region: str) -> str:
+    return "CNY" if aws_partition(region) == "aws-cn" else "USD"
 
 
 def _wanted_types(api: Api, region: str, machines: Machines, note: Report) -> dict[str, Json]:
@@ -146,8 +163,8 @@ def _spot_prices(api: Api, region: str, types: list[str]) -> dict[tuple[str, str
 def _on_demand_price(api: Api, region: str, name: str, note: Report) -> float | None:
     return _list_price(
         api,
+        region,
         note,
-        regionCode=region,
         instanceType=name,
         operatingSystem="Linux",
         tenancy="Shared",
@@ -156,11 +173,15 @@ def _on_demand_price(api: Api, region: str, name: str, note: Report) -> float | 
     )
 
 
-def _list_price(api: Api, note: Report, **fields: str) -> float | None:
+def _list_price(api: Api, region: str, note: Report, **fields: str) -> float | None:
+    if (price_list := _PRICE_LISTS.get(aws_partition(region))) is None:
+        note(f"On-demand prices are unknown. AWS has no price list for logins of {region}.")
+        return None
+    fields["regionCode"] = region
     terms = [{"Type": "TERM_MATCH", "Field": field, "Value": value} for field, value in fields.items()]
     try:
         products = api.pages(
-            "us-east-1", "pricing:GetProducts", "PriceList", ServiceCode="AmazonEC2", Filters=terms
+            price_list, "pricing:GetProducts", "PriceList", ServiceCode="AmazonEC2", Filters=terms
         )
     except NotYet:
         raise
@@ -168,7 +189,7 @@ def _list_price(api: Api, note: Report, **fields: str) -> float | None:
         note(f"On-demand prices are unknown. {error.message}")
         return None
     prices = [
-        float(dimension["pricePerUnit"].get("USD", 0))
+        float(dimension["pricePerUnit"].get(_currency(region), 0))
         for product in map(json.loads, products)
         for term in product["terms"].get("OnDemand", {}).values()
         for dimension in term["priceDimensions"].values()

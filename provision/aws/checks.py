@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any
 
 from trainrig.inventories.schema import Inventory
 from trainrig.provision.aws.api import Api
 from trainrig.provision.aws.instances import find_image, run_request
 from trainrig.provision.aws.network import existing_subnet
-from trainrig.provision.errors import DryRunPassed, Refused
+from trainrig.provision.errors import AlreadyGone, DryRunPassed, Refused
 from trainrig.provision.offers import Offer
 from trainrig.provision.provider import Check, Placement
 
@@ -16,6 +17,7 @@ _QUOTAS = {
     ("g", "spot"): "L-3819A6DF",
     ("g", "on-demand"): "L-DB2E81BA",
     ("p", "spot"): "L-7212CCBC",
+    ("p5", "spot"): "L-C4BD4855",
     ("p", "on-demand"): "L-417A185B",
     ("standard", "spot"): "L-34B43A08",
     ("standard", "on-demand"): "L-1216C47A",
@@ -62,6 +64,9 @@ def _quota(api: Api, offer: Offer, count: int) -> Check:
     try:
         reply = api.call(offer.region, "servicequotas:GetServiceQuota", ServiceCode="ec2", QuotaCode=code)
     except Refused as error:
+        # Where P5 has no quota of its own, it shares that of the other P types.
+        if isinstance(error, AlreadyGone) and offer.quota == "p5":
+            return _quota(api, replace(offer, quota="p"), count)
         return Check(name, False, f"cannot be read: {error.message}", error.remedy)
     limit = reply["Quota"]["Value"]
     detail = f"this account's {what} is {limit:g} vCPUs, and the cluster needs {needed}"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from trainrig.inventories.permissions import describe, how_to_allow, user_grant
 from trainrig.provision import errors
 
 _NO_CAPACITY = (
@@ -65,7 +66,7 @@ def classify_error(code: str, status: int, message: str, action: str, login: str
         command = "aws iam create-service-linked-role --aws-service-name spot.amazonaws.com"
         return errors.Denied(message, f"Have an administrator run: {command}", "market")
     if code in _FORBIDDEN:
-        remedy = f"Allow {action} for this identity. The whole policy is in docs/aws.md."
+        remedy = how_to_allow("aws", f"{action} {message}")
         return errors.Denied(message, remedy, "type" if action == "ec2:RunInstances" else "region")
     if code in ("PendingVerification", "OptInRequired"):
         return errors.Denied(message, "Enable or verify this region in the AWS console.")
@@ -73,8 +74,29 @@ def classify_error(code: str, status: int, message: str, action: str, login: str
         return errors.Denied(message, "Contact AWS Support about this account.", "account")
     if code.endswith(".Duplicate") or code in _EXISTS:
         return errors.AlreadyExists(message)
-    if code.endswith("NotFound") or code in ("InvalidAMIID.Unavailable", "Gateway.NotAttached"):
+    if code.endswith("NotFound") or code in (
+        "InvalidAMIID.Unavailable",
+        "Gateway.NotAttached",
+        "NoSuchResourceException",
+    ):
         return errors.AlreadyGone(message)
     if status >= 500:
         return errors.TryAgain(message)
     return errors.Refused(message, "Check the inventory's `machines` section.")
+
+
+def classify_early_end(reason: str, message: str) -> errors.Refused:
+    """For an instance that EC2 accepted and then ended. Only the `Server` reasons may pass by themselves."""
+    if reason == "Client.VolumeLimitExceeded":
+        remedy = "Lower `machines.disk_gb`, or raise the region's EBS storage quota in Service Quotas."
+        return errors.NoQuota(message, remedy, "region")
+    if reason == "Client.InternalError" or "KMS" in reason:
+        remedy = (
+            "The usual cause is a disk key that is disabled or closed to you. "
+            f"Allow this identity {describe(user_grant('aws', 'DiskKey'))}."
+        )
+        return errors.Denied(message, remedy)
+    if reason.startswith("Client."):
+        remedy = "Check `machines.image`, and whether a rule of your account ends new instances."
+        return errors.Refused(message, remedy)
+    return errors.NoCapacity(message)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from trainrig.inventories.permissions import aws_partition
 from trainrig.inventories.schema import Inventory
 from trainrig.provision.aws.api import Api, Json, filters, tag_specifications
 from trainrig.provision.aws.catalogue import UBUNTU
@@ -11,11 +12,14 @@ from trainrig.provision.provider import LaunchRequest, Placement
 
 # The alias covers the publishers of every region; opt-in regions each have their own.
 _WITH_DRIVER = ("amazon", f"Deep Learning Base OSS Nvidia Driver GPU AMI (Ubuntu {UBUNTU}) *")
-_PLAIN = ("099720109477", f"ubuntu/images/hvm-ssd-gp3/ubuntu-noble-{UBUNTU}-amd64-server-*")
+# That image's open kernel modules start at Turing. These are all of EC2's older cards.
+_BEFORE_TURING = ("K520", "K80", "M60", "V100")
+_PLAIN = f"ubuntu/images/hvm-ssd-gp3/ubuntu-noble-{UBUNTU}-amd64-server-*"
+_CANONICAL = {"aws": "099720109477", "aws-cn": "837727238323", "aws-us-gov": "513442679011"}
 
 
 def find_image(api: Api, offer: Offer, chosen: str | None, disk_gb: int) -> Json:
-    """Unless one is chosen: AWS's Ubuntu with the NVIDIA driver if it fits the disk, else Canonical's."""
+    """Unless one is chosen: AWS's Ubuntu with NVIDIA's driver if it suits card and disk, else Canonical's."""
     if chosen:
         images: list[Json] = api.pages(
             offer.region, "ec2:DescribeImages", "Images", Filters=filters(image_id=chosen)
@@ -27,7 +31,9 @@ def find_image(api: Api, offer: Offer, chosen: str | None, disk_gb: int) -> Json
         if (needed := root_size(images[0])) > disk_gb:
             raise Refused(f"{chosen} needs a disk of {needed} GB.", "Raise `machines.disk_gb`.", "region")
         return images[0]
-    for owner, name in (_WITH_DRIVER, _PLAIN) if offer.accelerator else (_PLAIN,):
+    plain = (_CANONICAL[aws_partition(offer.region)], _PLAIN)
+    takes_driver = offer.accelerator and offer.accelerator.model not in _BEFORE_TURING
+    for owner, name in (_WITH_DRIVER, plain) if takes_driver else (plain,):
         wanted = filters(name=name, architecture="x86_64", state="available")
         images = api.pages(offer.region, "ec2:DescribeImages", "Images", Owners=[owner], Filters=wanted)
         newest = max(images, key=lambda image: image["CreationDate"], default=None)

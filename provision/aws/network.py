@@ -29,7 +29,7 @@ def existing_subnet(api: Api, region: str, zone: str, machines: Machines) -> Jso
     return next((subnet for subnet in subnets if _gateways_of(api, region, subnet["VpcId"])), None)
 
 
-def set_ssh_ingress(api: Api, region: str, group: str, networks: tuple[str, ...]) -> None:
+def set_ssh_ingress(api: Api, region: str, group: str, networks: tuple[str, ...]) -> bool:
     """New rules go in before old ones come out."""
     rules = api.call(region, "ec2:DescribeSecurityGroups", GroupIds=[group])["SecurityGroups"][0][
         "IpPermissions"
@@ -45,6 +45,7 @@ def set_ssh_ingress(api: Api, region: str, group: str, networks: tuple[str, ...]
     for network in sorted(present - set(networks)):
         with suppress(AlreadyGone):
             api.call(region, "ec2:RevokeSecurityGroupIngress", GroupId=group, IpPermissions=[_ssh(network)])
+    return present != set(networks)
 
 
 class Network:

@@ -7,9 +7,10 @@ from collections.abc import Mapping
 
 from trainrig.inventories.schema import Inventory
 from trainrig.inventories.vocabulary import Report
-from trainrig.provision.aws import catalogue, checks, instances, network, resources
+from trainrig.provision.aws import catalogue, checks, endings, instances, network, resources
 from trainrig.provision.aws.api import Api, tag_specifications
-from trainrig.provision.errors import AlreadyGone, NotYet
+from trainrig.provision.aws.errors import classify_early_end
+from trainrig.provision.errors import AlreadyGone, NotYet, Refused
 from trainrig.provision.offers import Offer, wanted_regions
 from trainrig.provision.provider import (
     Access,
@@ -17,6 +18,7 @@ from trainrig.provision.provider import (
     Check,
     Cloud,
     LaunchRequest,
+    MachineEnd,
     Placement,
     PlanSummary,
     Traits,
@@ -103,17 +105,21 @@ class Aws(Cloud):
             # A new group or subnet takes a moment to be known everywhere.
             raise NotYet(error.message) from error
 
+    def launch_failure(self, resource: Resource) -> Refused | None:
+        failure = super().launch_failure(resource)
+        return failure and classify_early_end(resource.reason, failure.message)
+
     def resources(self, region: str, tags: Mapping[str, str | None]) -> list[Resource]:
         return resources.list_resources(self._api, region, tags)
 
-    def was_reclaimed(self, region: str, machine_id: str) -> bool:
-        return self._machines.spot and resources.was_reclaimed(self._api, region, machine_id)
+    def machine_end(self, region: str, machine_id: str, started: float, now: float) -> MachineEnd | None:
+        return endings.machine_end(self._api, self._machines, region, machine_id, started, now)
 
     def delete(self, resource: Resource) -> None:
         resources.delete(self._api, resource)
 
-    def set_ssh_ingress(self, firewall: Resource, networks: tuple[str, ...]) -> None:
-        network.set_ssh_ingress(self._api, firewall.region, firewall.id, networks)
+    def set_ssh_ingress(self, firewall: Resource, networks: tuple[str, ...]) -> bool:
+        return network.set_ssh_ingress(self._api, firewall.region, firewall.id, networks)
 
     def checks(self, offers: tuple[Offer, ...]) -> list[Check]:
         return checks.checks(self._api, self._inventory, offers)

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
 
-from trainrig.provision.aws.api import LABEL_TAG, Api, Json, filters, tag_filters
+from trainrig.provision.aws.api import LABEL_TAG, Api, Json, tag_filters
 from trainrig.provision.aws.instances import root_size
 from trainrig.provision.errors import AlreadyGone
 from trainrig.provision.resources import Endpoint, Kind, Resource, State, epoch_seconds, has_tags
@@ -27,8 +27,7 @@ _STATES: dict[str, State] = {
     "terminated": "gone",
     **dict.fromkeys(["invalid", "deregistered", "failed", "error", "disabled"], "gone"),
 }
-_ENDINGS = ("marked-for-", "instance-terminated-", "instance-stopped-")
-_RECLAIMS = ("Server.SpotInstanceTermination", "Server.SpotInstanceShutdown")
+RECLAIMS = ("Server.SpotInstanceTermination", "Server.SpotInstanceShutdown")
 
 
 def list_resources(api: Api, region: str, tags: Mapping[str, str | None]) -> list[Resource]:
@@ -55,14 +54,6 @@ def images(api: Api, region: str, tags: Mapping[str, str | None]) -> list[Resour
     snapshots = api.pages(region, "ec2:DescribeSnapshots", "Snapshots", OwnerIds=["self"], Filters=wanted)
     found += [_resource("snapshot", snapshot["SnapshotId"], region, snapshot) for snapshot in snapshots]
     return [resource for resource in found if has_tags(resource.tags, tags)]
-
-
-def was_reclaimed(api: Api, region: str, machine_id: str) -> bool:
-    """A terminated instance is listed for under an hour, and its spot request for four."""
-    wanted = filters(instance_id=machine_id)
-    requests = api.pages(region, "ec2:DescribeSpotInstanceRequests", "SpotInstanceRequests", Filters=wanted)
-    codes = [request.get("Status", {}).get("Code", "") for request in requests]
-    return any(code.startswith(_ENDINGS) and not code.endswith("-by-user") for code in codes)
 
 
 def delete(api: Api, resource: Resource) -> None:
@@ -99,8 +90,9 @@ def _machine(instance: Json, region: str) -> Resource:
     reason = instance.get("StateReason", {}).get("Code", "")
     return replace(
         _resource("machine", instance["InstanceId"], region, instance),
-        state="reclaimed" if reason in _RECLAIMS else _STATES.get(status, "starting"),
+        state="reclaimed" if reason in RECLAIMS else _STATES.get(status, "starting"),
         detail=f"{status}: {reason}" if reason and reason != status else status,
+        reason=reason,
         deleted=status == "terminated",
         endpoints=(Endpoint(instance.get("PublicIpAddress"), instance.get("PrivateIpAddress")),),
         created=instance["LaunchTime"].timestamp() if "LaunchTime" in instance else None,

@@ -166,11 +166,25 @@ def _belongs(process: psutil.Process, folder: Path) -> bool:
 
 
 def _processes_of(folder: Path) -> set[psutil.Process]:
-    found = set()
-    for process in psutil.process_iter():
+    """Those with the mark, their descendants, and whatever shares a session with one of them.
+
+    macOS hides the environment of its own programs, such as a `sleep` that a job's shell has left behind.
+    """
+    everyone, found = list(psutil.process_iter()), set()
+    for process in everyone:
         if _belongs(process, folder):
             found.add(process)
             with suppress(psutil.Error):
                 children = process.children(recursive=True)
                 found.update(child for child in children if child.status() != psutil.STATUS_ZOMBIE)
+    # The server and each of its commands start a session of their own.
+    if sessions := set(map(_session_of, found)) - {None, os.getsid(0)}:
+        found.update(process for process in everyone if _session_of(process) in sessions)
     return found - {psutil.Process()}
+
+
+def _session_of(process: psutil.Process) -> int | None:
+    try:
+        return None if process.status() == psutil.STATUS_ZOMBIE else os.getsid(process.pid)
+    except (psutil.Error, OSError):
+        return None

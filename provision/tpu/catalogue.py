@@ -69,6 +69,7 @@ def _offers_of(name: str, zone: str, machines: Machines) -> list[Offer]:
     counts_chips = family in ("v5litepod", "v6e")
     hosts = 1 if size <= 8 else math.ceil(size / (4 if counts_chips else 8))
     devices = size // hosts // (2 if family in ("v4", "v5p") else 1)
+    pool = f"{family} serving" if family == "v5litepod" and hosts == 1 else family
     return [
         Offer(
             instance_type=name,
@@ -78,7 +79,7 @@ def _offers_of(name: str, zone: str, machines: Machines) -> list[Offer]:
             accelerator=Accelerator("tpu", name, devices),
             ubuntu=None if machines.image else "22.04",
             hosts_per_machine=hosts,
-            quota=f"{family} in {zone}",
+            quota=f"{pool} in {zone}",
             size=size,
             data_capacity=data_capacity(_BOOT_DISK_GIB),
         )

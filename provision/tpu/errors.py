@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from trainrig.inventories.permissions import how_to_allow
 from trainrig.provision import errors
 
 LOGIN = "gcloud auth application-default login"
@@ -17,9 +18,10 @@ def classify_error(status: int, message: str) -> errors.ProvisionError:
     if status in (403, 429) and any(words in text for words in ("per minute", "rate limit", "ratelimit")):
         return errors.NotYet(message)
     if status in (403, 429) and "quota" in text:
-        return errors.NoQuota(
-            message, "Ask for TPU quota for that type, zone and market under IAM & Admin > Quotas."
-        )
+        remedy = "Ask for TPU quota for that type, zone and market under IAM & Admin > Quotas."
+        if "serving" in text:
+            remedy += " A v5litepod of up to 8 chips draws on the serving quota, and a larger one does not."
+        return errors.NoQuota(message, remedy)
     if "capacity" in text or "preempted" in text:
         return errors.NoCapacity(message)
     if status == 429:
@@ -31,7 +33,7 @@ def classify_error(status: int, message: str) -> errors.ProvisionError:
             message, "Run: gcloud services enable tpu.googleapis.com compute.googleapis.com", "account"
         )
     if status == 403:
-        remedy = "Grant the roles in docs/tpu.md. The zone may also be closed to this project."
+        remedy = f"{how_to_allow('tpu', message)} The zone may also be closed to this project."
         return errors.Denied(message, remedy, "offer")
     if status == 404:
         return errors.AlreadyGone(message)
@@ -48,3 +50,9 @@ def failed_operation(code: int, message: str) -> errors.ProvisionError:
     """A finished operation is not worth repeating in the same zone, whatever went wrong."""
     error = classify_error(_HTTP_STATUS.get(code, 500), message)
     return errors.NoCapacity(message) if isinstance(error, errors.TryAgain) else error
+
+
+def failed_request(code: str, message: str) -> errors.Refused:
+    """For a queued request that ended. One that was invalid, forbidden or over quota would end so again."""
+    error = failed_operation(int(code), message) if code in ("3", "7", "8") else None
+    return error if isinstance(error, errors.Refused) else errors.NoCapacity(message)

@@ -39,13 +39,18 @@ def ensure(api: Api, request: LaunchRequest, network: str) -> None:
                 raise NotYet(error.message) from error
             except Denied as error:
                 raise Denied(error.message, error.remedy, "account") from error
-        elif suffix == "ssh" and set(present[name].get("sourceRanges", ())) != set(request.allow_from):
+        else:
             set_ssh_ingress(api, name, request.allow_from)
 
 
-def set_ssh_ingress(api: Api, name: str, networks: tuple[str, ...]) -> None:
-    if name.endswith("-ssh"):
+def set_ssh_ingress(api: Api, name: str, networks: tuple[str, ...]) -> bool:
+    """Of a cluster's three rules, only one names the user's networks."""
+    if not name.endswith("-ssh"):
+        return False
+    rule = next((rule for rule in _listed(api) if rule["name"] == name), {})
+    if differs := set(rule.get("sourceRanges", ())) != set(networks):
         _change(api, "PATCH", f"/{name}", {"sourceRanges": list(networks)})
+    return differs
 
 
 def resources(api: Api, tags: Mapping[str, str | None]) -> list[Resource]:

@@ -16,6 +16,7 @@ from trainrig.provision.provider import (
     Check,
     Cloud,
     LaunchRequest,
+    MachineEnd,
     Placement,
     PlanSummary,
     Traits,
@@ -24,6 +25,7 @@ from trainrig.provision.resources import OWNER_TAG, Resource
 from trainrig.provision.settings import TagRules, check_tags, refuse_keys
 from trainrig.provision.tpu import catalogue, firewalls, nodes, resources
 from trainrig.provision.tpu.api import Api
+from trainrig.provision.tpu.errors import failed_request
 from trainrig.provision.web import clock_offset
 
 _TAGS = TagRules(
@@ -119,6 +121,10 @@ class Tpu(Cloud):
                 del self._operations[name]
                 raise
 
+    def launch_failure(self, resource: Resource) -> Refused | None:
+        failure = super().launch_failure(resource)
+        return failure and failed_request(resource.reason, failure.message)
+
     def resources(self, region: str, tags: Mapping[str, str | None]) -> list[Resource]:
         found = firewalls.resources(self._api, tags)
         zones = [
@@ -140,8 +146,8 @@ class Tpu(Cloud):
     def with_host_keys(self, machine: Resource) -> Resource:
         return resources.with_host_keys(self._api, machine)
 
-    def was_reclaimed(self, region: str, machine_id: str) -> bool:
-        return self._machines.queued and resources.was_reclaimed(self._api, machine_id)
+    def machine_end(self, region: str, machine_id: str, started: float, now: float) -> MachineEnd | None:
+        return resources.machine_end(self._api, machine_id, self._machines.queued)
 
     def delete(self, resource: Resource) -> None:
         if resource.kind == "firewall":
@@ -155,8 +161,8 @@ class Tpu(Cloud):
             f"{zone}/queuedResources/{name}?force=true" if self._machines.queued else f"{zone}/nodes/{name}"
         )
 
-    def set_ssh_ingress(self, firewall: Resource, networks: tuple[str, ...]) -> None:
-        firewalls.set_ssh_ingress(self._api, firewall.id, networks)
+    def set_ssh_ingress(self, firewall: Resource, networks: tuple[str, ...]) -> bool:
+        return firewalls.set_ssh_ingress(self._api, firewall.id, networks)
 
     def checks(self, offers: tuple[Offer, ...]) -> list[Check]:
         """The API has no dry run and does not report TPU quota."""

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import replace
 
 from trainrig.provision.errors import AlreadyGone, Denied, NotYet, Refused
+from trainrig.provision.provider import MachineEnd
 from trainrig.provision.resources import Endpoint, Resource, State, epoch_seconds, has_tags
 from trainrig.provision.tpu.api import Api, Json
 from trainrig.provision.tpu.catalogue import region_of
@@ -60,13 +62,19 @@ def with_host_keys(api: Api, machine: Resource) -> Resource:
     )
 
 
-def was_reclaimed(api: Api, machine_id: str) -> bool:
-    """The service deletes a queued resource's preempted node, and marks the request as its own doing."""
-    try:
-        state = api.call("GET", machine_id.replace("/nodes/", "/queuedResources/")).get("state", {})
-    except AlreadyGone:
-        return False
-    return state.get("state") in ("SUSPENDING", "SUSPENDED") and state.get("stateInitiator") == "SERVICE"
+def machine_end(api: Api, machine_id: str, queued: bool) -> MachineEnd | None:
+    """Neither a node nor a queued resource carries the time of its last change of state."""
+    parent, _, name = machine_id.rpartition("/nodes/")
+    if queued:
+        # The service deletes a queued resource's preempted node, and marks the request as its own doing.
+        with suppress(AlreadyGone):
+            state = api.call("GET", f"{parent}/queuedResources/{name}").get("state", {})
+            if state.get("state") in ("SUSPENDING", "SUSPENDED"):
+                return MachineEnd(state.get("stateInitiator") == "SERVICE", None)
+    for node in api.in_zone(parent.rpartition("/")[2], "nodes"):
+        if node["name"].endswith(f"/{name}") and _NODE_STATES.get(node.get("state", "")) == "reclaimed":
+            return MachineEnd(True, None)
+    return None
 
 
 def delete(api: Api, resource: Resource) -> None:
@@ -83,6 +91,7 @@ def _queue(queue: Json, parent: str, zone: str) -> Resource:
     name, state = queue["name"].rpartition("/")[2], queue.get("state", {})
     status = str(state.get("state", "unknown"))
     nodes = [spec.get("node", {}) for spec in queue.get("tpu", {}).get("nodeSpec", [])]
+    error = state.get("failedData", {}).get("error", {})
     return Resource(
         kind="queue",
         id=f"{parent}/queuedResources/{name}",
@@ -90,7 +99,8 @@ def _queue(queue: Json, parent: str, zone: str) -> Resource:
         name=name,
         tags={key: value for node in nodes for key, value in node.get("labels", {}).items()},
         state=_QUEUE_STATES.get(status, "starting"),
-        detail=f"{status} {state.get('failedData', {}).get('error', {}).get('message', '')}".strip(),
+        detail=f"{status} {error.get('message', '')}".strip(),
+        reason=str(error.get("code", "")),
     )
 
 
