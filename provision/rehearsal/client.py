@@ -19,7 +19,14 @@ from trainrig.provision.errors import MissingExtra, ProvisionError
 from trainrig.provision.loopback.hosts import inherited_environment
 from trainrig.provision.provider import Access
 from trainrig.provision.rehearsal import process, storage
-from trainrig.provision.rehearsal.vocabulary import AccountResource, Call, Fault, FaultKind, Settings
+from trainrig.provision.rehearsal.vocabulary import (
+    AccountResource,
+    BucketSettings,
+    Call,
+    Fault,
+    FaultKind,
+    Settings,
+)
 from trainrig.provision.web import opener_for
 
 PROJECT = "rehearsal"
@@ -48,14 +55,13 @@ class StandIn:
 
     def seed_account(self, inventory: Inventory) -> None:
         """Make the subnet, groups, role, image and buckets that the inventory names."""
-        urls = filter(None, [inventory.job.storage, *inventory.job.data.values()])
-        buckets = [url.split("/")[2] for url in urls]
+        job = inventory.job
         package = (
             import_module(f"trainrig.provision.rehearsal.{inventory.provider}")
             if inventory.provider in CLOUDS
             else None
         )
-        if (buckets or getattr(package, "NEEDS_MOTO", False)) and not (
+        if (job.storage or job.data or getattr(package, "NEEDS_MOTO", False)) and not (
             find_spec("moto") and find_spec("flask_cors")
         ):
             raise MissingExtra("rehearse", "moto or flask-cors")
@@ -64,7 +70,8 @@ class StandIn:
             "seed_account",
             cloud=inventory.provider,
             machines=machines,
-            buckets=buckets,
+            storage=job.storage,
+            data=list(job.data.values()),
             env=inherited_environment(),
         )
 
@@ -82,12 +89,24 @@ class StandIn:
         )
 
     def storage_env(self) -> dict[str, str]:
-        """The variables that point boto3 at the stand-in's S3. Rehearsed hosts start with them."""
+        """The variables that point boto3 at the stand-in's S3, as the buckets' owner."""
         return storage.environment(self.url, self._running.storage_key)
 
     def storage_endpoint(self) -> tuple[str, str]:
-        """The address and key of the stand-in's S3, OSS and GCS, for `remote.storage`."""
+        """The address of the stand-in's S3, OSS and GCS, and the key of the buckets' owner."""
         return self.url, self._running.storage_key
+
+    def login_endpoint(self) -> tuple[str, str]:
+        """The same address, and the key of the user's login, which has only the documented policy."""
+        return self.url, self._running.key
+
+    def create_bucket(self, name: str, **settings: Any) -> None:
+        """Make a bucket, or change one, with fields of `BucketSettings`."""
+        self._ask("create_bucket", name=name, settings=asdict(BucketSettings(**settings)))
+
+    def refusals(self) -> list[tuple[str, str]]:
+        """What the policies have refused: "user" or "machine", and the action."""
+        return [(caller, action) for caller, action in self._ask("refusals")]
 
     def storage_client(self) -> dict[str, str]:
         """The stand-in's S3, as arguments for boto3's client."""

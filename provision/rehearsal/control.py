@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import json
+import re
 from dataclasses import asdict, replace
 
+from trainrig.inventories.permissions import cloud_of
 from trainrig.inventories.providers import CLOUDS
 from trainrig.provision.rehearsal.machines import Machine
-from trainrig.provision.rehearsal.vocabulary import Fault, Json
+from trainrig.provision.rehearsal.vocabulary import BucketSettings, Fault, Json
 from trainrig.provision.rehearsal.wire import Answer, Rejection, Reply, Request, json_reply
 from trainrig.provision.rehearsal.world import World, has_key
 
@@ -29,14 +31,26 @@ class Control:
         except Rejection as rejection:
             return json_reply(rejection.message, rejection.status)
 
-    def do_seed_account(self, cloud: str, machines: Json, buckets: list[str], env: dict[str, str]) -> None:
+    def do_seed_account(
+        self, cloud: str, machines: Json, storage: str | None, data: list[str], env: dict[str, str]
+    ) -> None:
         self._shared.inherited_environment = env
         account = self._world.account(cloud) if cloud in CLOUDS else None
-        if self._shared.settings.seeds_accounts:
-            if account:
-                account.seed_account(machines)
-            for bucket in buckets:
-                self._world.storage.create_bucket(bucket)
+        seeds = self._shared.settings.seeds_accounts
+        if account and seeds:
+            account.seed_account(machines)
+        zoned = [re.sub(r"-?[a-z]$", "", zone) for zone in machines["zones"]]
+        region = next(iter([*machines["regions"], *zoned]), None)
+        for url in filter(None, [storage, *data]):
+            self._shared.policies.allow_bucket(url, is_storage=url == storage)
+            if seeds:
+                self._world.storage.seed_bucket(url, region if cloud_of(url) == cloud else None)
+
+    def do_create_bucket(self, name: str, settings: Json) -> None:
+        self._world.storage.create_bucket(name, BucketSettings(**settings))
+
+    def do_refusals(self) -> list[tuple[str, str]]:
+        return list(self._shared.policies.refusals)
 
     def do_locate(self, machine_id: str, address: str) -> Json:
         workers = self._machine(machine_id).workers
@@ -49,7 +63,8 @@ class Control:
         return [str(worker.folder / "home") for worker in self._machine(machine_id).workers]
 
     def do_configure(self, changes: Json) -> None:
-        self._shared.settings = replace(self._shared.settings, **changes)
+        self._shared.settings = settings = replace(self._shared.settings, **changes)
+        self._shared.policies.withheld = {"user": settings.user_lacks, "machine": settings.role_lacks}
         self._world.tick()
 
     def do_fail(self, fault: Json) -> None:

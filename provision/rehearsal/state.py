@@ -15,6 +15,7 @@ from itertools import count
 from pathlib import Path
 
 from trainrig.provision.rehearsal.machines import Machine, Worker
+from trainrig.provision.rehearsal.policies import Need, Policies
 from trainrig.provision.rehearsal.user_data import read_user_data
 from trainrig.provision.rehearsal.vocabulary import AccountResource, Call, Fault, FaultKind, Json, Settings
 from trainrig.provision.rehearsal.wire import Rejection, Reply, Request
@@ -39,6 +40,14 @@ class Account(ABC):
 
     @abstractmethod
     def read(self, request: Request) -> Call: ...
+
+    @abstractmethod
+    def needs(self, call: Call) -> list[Need]:
+        """The permissions that the cloud asks of this call."""
+
+    @abstractmethod
+    def deny(self, call: Call, action: str) -> Reply:
+        """Answer as the cloud does when the caller lacks that permission. May raise Rejection."""
 
     @abstractmethod
     def answer(self, call: Call) -> Reply:
@@ -76,17 +85,22 @@ class QuotaUse:
 
 
 class SharedState:
-    def __init__(self, folder: Path, url: str, host_env: Mapping[str, str]) -> None:
-        self.settings = Settings()
+    def __init__(self, folder: Path, url: str, host_env: Mapping[str, str], policies: Policies) -> None:
+        self.settings, self.policies = Settings(), policies
         self.faults: list[Fault] = []
         self.machines: dict[str, Machine] = {}
         self.inherited_environment: dict[str, str] = {}
         self._folder, self._url, self._host_env = folder, url, host_env
         self._numbers = count(2)
+        self.ticked_at = self.now()
         self.quota_uses: list[QuotaUse] = []
 
     def now(self) -> float:
         return time.time() + self.settings.clock_ahead
+
+    def happened_at(self, due: float) -> float:
+        """When something that was due then took place, although `clock_ahead` may have skipped that time."""
+        return min(self.now(), max(due, self.ticked_at))
 
     def shows_from(self) -> float:
         """When something that is created now reaches the listings."""

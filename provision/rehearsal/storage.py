@@ -7,15 +7,18 @@ from __future__ import annotations
 
 import json
 import re
-import secrets
 import shutil
 import threading
 import urllib.request
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from trainrig.provision.rehearsal import storage_gcs, storage_oss
 from trainrig.provision.rehearsal.moto_apps import ask_moto
+from trainrig.provision.rehearsal.policies import Caller, Policies
+from trainrig.provision.rehearsal.storage_actions import need_of
+from trainrig.provision.rehearsal.vocabulary import BucketSettings
 from trainrig.provision.rehearsal.wire import Reply, Request
 
 REGION = "us-east-1"
@@ -29,39 +32,60 @@ def claims(request: Request) -> bool:
 
 
 class Storage:
-    def __init__(self, folder: Path, key: str = "") -> None:
-        self._folder, self._key = folder, key or secrets.token_hex(16)
+    def __init__(self, folder: Path, callers: Mapping[str, Caller]) -> None:
+        """`callers` says whose each key is."""
+        self.policies = Policies()
+        self._folder, self._callers = folder, callers
         self._lock = threading.Lock()
         self._backend: Any = None
         self._gcs: storage_gcs.Gcs | None = None
-        self._oss_regions: dict[str, str] = {}
+        self._settings: dict[str, BucketSettings] = {}
 
     def answer(self, request: Request) -> Reply:
         with self._lock:
             backend = self._open()
+            buckets = {name: self._settings.get(name, BucketSettings()) for name in backend.buckets}
             if storage_oss.claims(request):
-                regions = dict.fromkeys(backend.buckets, storage_oss.DEFAULT_REGION) | self._oss_regions
-                return storage_oss.answer(request, self._key, regions, backend, _ask_s3)
+                return storage_oss.answer(request, self._callers, self.policies, buckets, backend, _ask_s3)
             if storage_gcs.claims(request):
-                self._gcs = self._gcs or storage_gcs.Gcs(self._key, backend)
-                return self._gcs.answer(request)
-            # S3's signatures are not checked.
-            named = re.search(
-                r"(?:Credential=|AWS )(\w+)", request.headers.get("authorization", ""), re.ASCII
-            )
-            return _ask_s3(request) if named and secrets.compare_digest(named[1], self._key) else _UNKNOWN_KEY
+                self._gcs = self._gcs or storage_gcs.Gcs(self._callers, backend)
+                return self._gcs.answer(request, self.policies, buckets)
+            return self._answer_s3(request, buckets)
 
-    def create_bucket(self, bucket: str, oss_region: str | None = None) -> None:
+    def create_bucket(self, bucket: str, settings: BucketSettings | None = None) -> None:
+        """One that exists keeps its objects, and its settings unless others are given."""
         with self._lock:
             if bucket not in self._open().buckets:
                 self._backend.create_bucket(bucket, REGION)
-            if oss_region:
-                self._oss_regions[bucket] = oss_region
+            if settings:
+                self._settings[bucket] = settings
+            if settings and settings.versioned:
+                self._backend.put_bucket_versioning(bucket, "Enabled")
+
+    def seed_bucket(self, url: str, region: str | None) -> None:
+        """A bucket that an inventory names is in its machines' region."""
+        bucket = url.split("/")[2]
+        self.create_bucket(bucket, self._settings.get(bucket, BucketSettings(region)))
+
+    def _answer_s3(self, request: Request, buckets: Mapping[str, BucketSettings]) -> Reply:
+        """S3's signatures are not checked."""
+        named = re.search(r"(?:Credential=|AWS )(\w+)", request.headers.get("authorization", ""), re.ASCII)
+        if not named or named[1] not in self._callers:
+            return _UNKNOWN_KEY
+        bucket, _, key = request.path[1:].partition("/")
+        if action := self.policies.missing(self._callers[named[1]], [need_of("s3", bucket, key, request)]):
+            message = f"<Message>This identity is not authorized to perform: {action}</Message>"
+            return Reply(403, f"<Error><Code>AccessDenied</Code>{message}</Error>".encode())
+        reply = _ask_s3(request)
+        if bucket in buckets and not key:
+            reply.headers["x-amz-bucket-region"] = buckets[bucket].region or REGION
+        return reply
 
     def empty(self) -> None:
         with self._lock:
             shutil.rmtree(self._folder, ignore_errors=True)
-            self._gcs, self._oss_regions = None, {}
+            self._gcs, self._settings = None, {}
+            self.policies.reset()
             for name, bucket in list(self._backend.buckets.items()) if self._backend else ():
                 bucket.keys.clear()
                 bucket.multiparts.clear()
@@ -76,7 +100,8 @@ class Storage:
             # Files are numbered, since a key can be anything.
             index: dict[str, dict[str, str]] = {}
             for number, (name, bucket) in enumerate(self._backend.buckets.items()):
-                index[name] = {key: f"{number}-{place}" for place, key in enumerate(bucket.keys)}
+                live = [key for key in bucket.keys if self._backend.get_object(name, key)]
+                index[name] = {key: f"{number}-{place}" for place, key in enumerate(live)}
                 for key, file in index[name].items():
                     (self._folder / file).write_bytes(bucket.keys[key].value)
             (self._folder / "index.json").write_text(json.dumps(index))

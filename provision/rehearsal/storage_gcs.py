@@ -11,15 +11,19 @@ import json
 import re
 import secrets
 import time
+from collections.abc import Mapping
 from typing import Any
 
+from trainrig.provision.rehearsal.policies import Caller, Need, Policies
 from trainrig.provision.rehearsal.storage_pages import page_of
+from trainrig.provision.rehearsal.vocabulary import BucketSettings
 from trainrig.provision.rehearsal.wire import Reply, Request, json_reply
 
 _ROUTE = re.compile(
     r"(?:/_gcs/(?P<key>\w+))?(?:/upload|/download)?/storage/v1/b/(?P<bucket>[^/]+)(?P<objects>/o(?:/(?P<name>.+))?)?",
     re.DOTALL,
 )
+_DEFAULT_REGION = "us-central1"
 
 
 def claims(request: Request) -> bool:
@@ -27,32 +31,62 @@ def claims(request: Request) -> bool:
 
 
 class Gcs:
-    def __init__(self, key: str, backend: Any) -> None:
-        self._key, self._backend = key, backend
+    def __init__(self, callers: Mapping[str, Caller], backend: Any) -> None:
+        self._callers, self._backend = callers, backend
         self._written_at: dict[tuple[str, str], float] = {}
         self._uploads: dict[str, tuple[str, bytearray]] = {}
 
-    def answer(self, request: Request) -> Reply:
+    def answer(self, request: Request, policies: Policies, buckets: Mapping[str, BucketSettings]) -> Reply:
         route = _ROUTE.fullmatch(request.path)
         assert route
         bucket, name = route["bucket"], route["name"]
         # A client that is pointed at an emulator sends no token, so a host has the key in its address.
-        if self._key not in (route["key"], request.headers.get("authorization", "").removeprefix("Bearer ")):
+        key = route["key"] or request.headers.get("authorization", "").removeprefix("Bearer ")
+        if key not in self._callers:
             return _error(403, "forbidden", "The caller does not have storage.objects access to the bucket.")
-        if bucket not in self._backend.buckets:
+        if bucket not in buckets:
             return _error(404, "notFound", "The specified bucket does not exist.")
+        needs = [Need(f"storage.{action}", f"gs://{bucket}") for action in self._actions(request, route)]
+        if action := policies.missing(self._callers[key], needs):
+            return _error(403, "forbidden", f"The caller does not have {action} access.")
         if not route["objects"]:
-            return _error(403, "forbidden", "The caller does not have storage.buckets.get access.")
-        if name is None:
-            return (
-                self._list(bucket, request.query)
-                if request.method == "GET"
-                else self._upload(bucket, request)
-            )
-        if (stored := self._backend.get_object(bucket, name)) is None:
+            return json_reply(_bucket_resource(bucket, buckets[bucket]))
+        if name is not None:
+            return self._object(bucket, name, request)
+        if request.method != "GET":
+            return self._upload(bucket, request)
+        if request.query.get("softDeleted", "").lower() != "true":
+            return self._list(bucket, request.query)
+        if not buckets[bucket].soft_delete_days:
+            return _error(400, "invalid", "Soft delete policy is required to list soft-deleted versions")
+        return json_reply({"kind": "storage#objects"})
+
+    def _actions(self, request: Request, route: re.Match[str]) -> list[str]:
+        """Replacing an object also takes the permission to delete it."""
+        verb = {"GET": "get", "DELETE": "delete"}.get(request.method, "update")
+        if not route["objects"] or route["name"]:
+            return [f"{'objects' if route['objects'] else 'buckets'}.{verb}"]
+        if request.method == "GET":
+            return ["objects.list"]
+        if "upload_id" in request.query:
+            return []  # The start of the upload was checked.
+        is_multipart = request.query["uploadType"] == "multipart"
+        name = json.loads(_parts(request)[0] if is_multipart else request.body)["name"]
+        return [
+            "objects.create",
+            *(["objects.delete"] if self._backend.get_object(route["bucket"], name) else []),
+        ]
+
+    def _object(self, bucket: str, name: str, request: Request) -> Reply:
+        stored, generation = self._backend.get_object(bucket, name), request.query.get("generation")
+        if generation:
+            versions = self._backend.buckets[bucket].keys.getlist(name) or []
+            stored = next((v for v in versions if hasattr(v, "value") and _generation(v) == generation), None)
+        if stored is None:
             return _error(404, "notFound", f"No such object: {bucket}/{name}")
         if request.method == "DELETE":
-            self._backend.delete_object(bucket, name)
+            is_version = generation and self._backend.buckets[bucket].is_versioned
+            self._backend.delete_object(bucket, name, stored.version_id if is_version else None)
             return Reply(204)
         if request.query.get("alt") != "media":
             return json_reply(_resource(stored))
@@ -60,7 +94,8 @@ class Gcs:
 
     def _list(self, bucket: str, query: dict[str, str]) -> Reply:
         stored, after = self._backend.buckets[bucket].keys, bytes.fromhex(query.get("pageToken", "")).decode()
-        page = page_of(stored, query.get("prefix", ""), query.get("delimiter"), after)
+        live = [name for name in stored if self._backend.get_object(bucket, name)]
+        page = page_of(live, query.get("prefix", ""), query.get("delimiter"), after)
         parts = {
             "kind": "storage#objects",
             "items": [_resource(stored[name]) for name in page.objects],
@@ -71,9 +106,7 @@ class Gcs:
 
     def _upload(self, bucket: str, request: Request) -> Reply:
         if request.query["uploadType"] == "multipart":
-            boundary = request.headers["content-type"].partition("boundary=")[2].strip('"').encode()
-            parts = (b"\r\n" + request.body).split(b"\r\n--" + boundary)[1:3]
-            metadata, data = (part.partition(b"\r\n\r\n")[2] for part in parts)
+            metadata, data = _parts(request)
             return self._store(bucket, json.loads(metadata)["name"], data)
         if "upload_id" not in request.query:
             self._uploads[upload := secrets.token_hex(8)] = json.loads(request.body)["name"], bytearray()
@@ -101,14 +134,33 @@ class Gcs:
         return json_reply({**_resource(stored), "crc32c": crc, "md5Hash": _md5(data)})
 
 
+def _parts(request: Request) -> list[bytes]:
+    """The metadata and the content of an upload that is made in one request."""
+    boundary = request.headers["content-type"].partition("boundary=")[2].strip('"').encode()
+    parts = (b"\r\n" + request.body).split(b"\r\n--" + boundary)[1:3]
+    return [part.partition(b"\r\n\r\n")[2] for part in parts]
+
+
+def _bucket_resource(name: str, settings: BucketSettings) -> dict[str, object]:
+    return {
+        "kind": "storage#bucket",
+        "name": name,
+        "location": (settings.region or _DEFAULT_REGION).upper(),
+        "softDeletePolicy": {"retentionDurationSeconds": str(settings.soft_delete_days * 86400)},
+    }
+
+
 def _resource(stored: Any) -> dict[str, str]:
-    generation = round(stored.last_modified.timestamp() * 1e6)
     return {
         "kind": "storage#object",
         "name": stored.name,
         "size": str(stored.size),
-        "generation": str(generation),
+        "generation": _generation(stored),
     }
+
+
+def _generation(stored: Any) -> str:
+    return str(round(stored.last_modified.timestamp() * 1e6))
 
 
 def _md5(data: bytes) -> str:

@@ -8,12 +8,15 @@ from __future__ import annotations
 import base64
 import hmac
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
-from urllib.parse import quote, urlsplit
+from urllib.parse import quote, unquote, urlsplit
 
+from trainrig.provision.rehearsal.policies import Caller, Policies
+from trainrig.provision.rehearsal.storage_actions import need_of
 from trainrig.provision.rehearsal.storage_pages import page_of
+from trainrig.provision.rehearsal.vocabulary import BucketSettings
 from trainrig.provision.rehearsal.wire import Reply, Request, json_reply
 
 ROLE_PATH = "/latest/meta-data/ram/security-credentials/"
@@ -31,9 +34,14 @@ def claims(request: Request) -> bool:
 
 
 def answer(
-    request: Request, key: str, regions: dict[str, str], backend: Any, s3: Callable[[Request], Reply]
+    request: Request,
+    callers: Mapping[str, Caller],
+    policies: Policies,
+    buckets: Mapping[str, BucketSettings],
+    backend: Any,
+    s3: Callable[[Request], Reply],
 ) -> Reply:
-    """`regions` holds each bucket's. Mainland buckets refuse the internet, as they do for new accounts."""
+    """Mainland buckets refuse the internet, as they do for new accounts."""
     host = _HOST.fullmatch(request.headers["host"])
     assert host
     if not (bucket := host["bucket"]):
@@ -42,21 +50,35 @@ def answer(
         return _error(400, "InvalidArgument", "aws-chunked encoding is not supported.")
     url = urlsplit(request.target)
     resource = f"/{bucket}{url.path}"
-    if refusal := _check_signature(request, key, resource):
+    name = request.headers.get("authorization", "").removeprefix("AWS ").partition(":")[0]
+    key = name.removeprefix("STS.")
+    if key not in callers or (name != key and request.headers.get("x-amz-security-token") != _ROLE):
+        return _error(403, "InvalidAccessKeyId", "The OSS Access Key Id you provided does not exist.")
+    if refusal := _check_signature(request, key, resource) or _check_bucket(buckets.get(bucket), host):
         return refusal
-    if bucket not in regions:
-        return _error(404, "NoSuchBucket", "The specified bucket does not exist.")
-    if host["region"] != regions[bucket]:
-        message = "The bucket you are attempting to access must be addressed using the specified endpoint."
-        return _error(
-            403, "AccessDenied", message, f"<Endpoint>oss-{regions[bucket]}.aliyuncs.com</Endpoint>"
-        )
-    if regions[bucket].startswith("cn-") and regions[bucket] != "cn-hongkong" and not host["internal"]:
-        return _error(400, "PublicEndpointForbidden", "Not allowed using the OSS public endpoint.")
+    if action := policies.missing(callers[key], [need_of("oss", bucket, unquote(url.path[1:]), request)]):
+        detail = f"<AccessDeniedDetail><AuthAction>{action}</AuthAction></AccessDeniedDetail>"
+        return _error(403, "AccessDenied", "You have no right to access this object.", detail)
     if url.path == "/" and not {"list-type", "uploads"} & set(request.query):
-        return _list(backend.buckets[bucket].keys, request.query)
+        live = {
+            name: held for name in backend.buckets[bucket].keys if (held := backend.get_object(bucket, name))
+        }
+        return _list(live, request.query)
     path = f"/{bucket}" if url.path == "/" else resource
     return s3(replace(request, target=f"{path}?{url.query}"))
+
+
+def _check_bucket(settings: BucketSettings | None, host: re.Match[str]) -> Reply | None:
+    if settings is None:
+        return _error(404, "NoSuchBucket", "The specified bucket does not exist.")
+    if not settings.takes_v2_signatures:
+        return _error(403, "AccessDenied", "The request is forbidden.", "<EC>0002-00000032</EC>")
+    if host["region"] != (region := settings.region or DEFAULT_REGION):
+        message = "The bucket you are attempting to access must be addressed using the specified endpoint."
+        return _error(403, "AccessDenied", message, f"<Endpoint>oss-{region}.aliyuncs.com</Endpoint>")
+    if region.startswith("cn-") and region != "cn-hongkong" and not host["internal"]:
+        return _error(400, "PublicEndpointForbidden", "Not allowed using the OSS public endpoint.")
+    return None
 
 
 def _list(stored: Any, query: dict[str, str]) -> Reply:
@@ -82,9 +104,7 @@ def role_keys(path: str, key: str) -> Reply:
 
 def _check_signature(request: Request, key: str, resource: str) -> Reply | None:
     headers = request.headers
-    name, _, signature = headers.get("authorization", "").removeprefix("AWS ").partition(":")
-    if name not in (key, f"STS.{key}") or (name != key and headers.get("x-amz-security-token") != _ROLE):
-        return _error(403, "InvalidAccessKeyId", "The OSS Access Key Id you provided does not exist.")
+    signature = headers["authorization"].partition(":")[2]
     signed = "&".join(f"{k}={v}" if v else k for k, v in sorted(request.query.items()) if k in _SIGNED)
     lines = [
         request.method,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -47,6 +48,8 @@ class Settings:
     """For this many seconds, a new resource is in no listing."""
     spot_quota: int = 1024
     """In AWS's vCPUs, Alibaba's GPUs of each family, or TPU chips."""
+    serving_quota: int = 1024
+    """In chips, of spot v5litepod types with one host."""
     default_vpc: bool = True
     """Of AWS regions that have not been called yet."""
     seeds_accounts: bool = True
@@ -65,8 +68,29 @@ class Settings:
     """Whether a TPU's service account has tpu.nodes.delete."""
     free_plan: bool = False
     """An AWS account on the free plan launches no GPU."""
+    user_lacks: Sequence[str] = ()
+    """Actions of the documented policies that the user's login does not have."""
+    role_lacks: Sequence[str] = ()
+    """The same for the machines' role."""
+    user_is_owner: bool = False
+    """The login is the account's owner in calls about machines, so no policy limits those."""
+    own_disk_key: bool = False
+    """AWS encrypts disks with the account's own KMS key, which is checked only after a launch."""
+    launches_end_with: str = ""
+    """The reason for which AWS ends each new instance, or Alibaba Cloud locks it."""
     rewrites: dict[str, str] = field(default_factory=dict)
     """Text to replace in every reply, to play a cloud that has changed."""
+
+
+@dataclass(frozen=True)
+class BucketSettings:
+    region: str | None = None
+    """Unset, it is the default one of whichever cloud is asked."""
+    versioned: bool = False
+    soft_delete_days: int = 7
+    """How long GCS keeps and bills an object that was replaced or deleted."""
+    takes_v2_signatures: bool = True
+    """Alibaba Cloud turns S3's older signature off for some accounts."""
 
 
 @dataclass(frozen=True)

@@ -31,9 +31,13 @@ class World:
 
     def __init__(self, folder: Path, url: str) -> None:
         self.key, self.storage_key = secrets.token_hex(16), secrets.token_hex(16)
+        self._role_key = secrets.token_hex(16)
         self.lock = threading.RLock()
-        self.shared = SharedState(folder / "machines", url, storage.environment(url, self.storage_key))
-        self.storage = storage.Storage(folder / "buckets", self.storage_key)
+        self.storage = storage.Storage(
+            folder / "buckets", {self.key: "user", self._role_key: "machine", self.storage_key: "owner"}
+        )
+        host_env = storage.environment(url, self._role_key)
+        self.shared = SharedState(folder / "machines", url, host_env, self.storage.policies)
         self.calls: deque[Call] = deque(maxlen=_CALLS_KEPT)
         self._accounts: dict[tuple[str, str], Account] = {}
 
@@ -67,6 +71,7 @@ class World:
     def tick(self) -> None:
         for account in self._accounts.values():
             account.tick()
+        self.shared.ticked_at = self.shared.now()
 
     def all_resources(self) -> list[AccountResource]:
         return [resource for account in self._accounts.values() for resource in account.all_resources()]
@@ -89,7 +94,10 @@ class World:
                 return account.refuse(Call("", "", "", {}), "login_expired")
             call = account.read(request)
             self.calls.append(call)
-            if (fault := self.shared.fault_before(call)) is None:
+            is_limited = not self.shared.settings.user_is_owner
+            if is_limited and (action := self.shared.policies.missing("user", account.needs(call))):
+                reply = account.deny(call, action)
+            elif (fault := self.shared.fault_before(call)) is None:
                 reply = account.answer(call)
             elif fault.kind in _SILENCES:
                 return _SILENCES[fault.kind]
@@ -118,7 +126,7 @@ class World:
         for machine in list(self.shared.machines.values()):
             if machine.workers[0].folder.name == name:
                 if f"/{path}".startswith(storage_oss.ROLE_PATH) and machine.cloud == "alibaba":
-                    return storage_oss.role_keys(f"/{path}", self.storage_key)
+                    return storage_oss.role_keys(f"/{path}", self._role_key)
                 return metadata.answer(machine, request, f"/{path}")
         return Reply(404)
 

@@ -18,6 +18,9 @@ from trainrig.provision.ingress import _caller_address
 from trainrig.provision.launching import launch
 from trainrig.provision.planning import plan
 from trainrig.provision.teardown import teardown
+from trainrig.remote.agent.protocol import Storage
+from trainrig.remote.buckets.bucket import AccessDenied
+from trainrig.remote.storage import open_storage
 
 # In a process of its own, since the SDKs read some variables as they are imported.
 CONNECT = """
@@ -111,6 +114,18 @@ def test_a_process_logs_in_once_and_again_only_after_a_refusal(cloud, counted_lo
     assert raised.value.renewable
     connect(work)
     assert counted_logins() == 2
+
+
+def test_buckets_share_the_login_of_the_machines(cloud, counted_logins, monkeypatch):
+    monkeypatch.setenv("AWS_ENDPOINT_URL", cloud.url)
+    cloud.create_bucket("results")
+    connect(inventory("aws", cloud={"endpoint": cloud.url, "profile": "work"}))
+    for _ in range(2):
+        with open_storage(Storage("s3://results", profile="work")) as bucket:
+            with pytest.raises(AccessDenied):
+                bucket.write("key", b"")
+            assert bucket.sizes() == {}
+    assert counted_logins() == 1
 
 
 def test_expired_keys_in_the_environment_are_not_worth_waiting_for(cloud, monkeypatch):

@@ -145,8 +145,9 @@ def assert_struck(calls, action, earlier, mishap):
 def crash_and_clean_up(cloud, victims, tmp_path, monkeypatch, case):
     name, command, action, earlier, mishap, cleanup = case
     scenario = SCENARIOS[name]
-    cloud.configure(**scenario.settings)
+    cloud.configure(**scenario.settings, user_is_owner=True)
     bystander(scenario.provider, scenario.machines)
+    cloud.configure(user_is_owner=False)
     namesake(scenario, tmp_path / "theirs", monkeypatch)
     before, theirs = cloud.resources(given=True), len(cloud.machines())
     if command == "down":

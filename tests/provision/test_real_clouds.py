@@ -1,8 +1,19 @@
 """Ways in which the real clouds are slower, stranger or newer than their documents' happy path."""
 
+import psutil
 import pytest
 
-from tests.provision.steps import assert_nothing_left, inventory, launches, on_clouds, planned, quiet, up
+from tests.provision.steps import (
+    assert_nothing_left,
+    inventory,
+    launches,
+    on_clouds,
+    planned,
+    quiet,
+    run_on,
+    ssh_sources,
+    up,
+)
 from tests.support.rehearsal import eventually
 from trainrig.images.boot import render_boot
 from trainrig.inventories.providers import REGISTRY
@@ -10,6 +21,7 @@ from trainrig.provision import ledger
 from trainrig.provision.aws.api import Api
 from trainrig.provision.baking import bake
 from trainrig.provision.cleanup import delete_orphans, survey
+from trainrig.provision.client import connect_to
 from trainrig.provision.doctor import doctor
 from trainrig.provision.errors import NoOffers, OutOfCapacity, TryAgain
 from trainrig.provision.launching import launch
@@ -208,3 +220,65 @@ def test_an_api_that_fails_as_a_whole_leaves_a_relaunch_open_to_another_try(clou
         relaunch(cluster, break_the_api, quiet)
     cloud.heal()
     assert state_of(relaunch(ledger.reload(cluster), render_boot, quiet)) == "running"
+
+
+@pytest.mark.parametrize(
+    ("machine", "image"), [("p3dn.24xlarge", "ubuntu/"), ("p4d.24xlarge", "Deep Learning")]
+)
+def test_a_card_that_open_modules_cannot_drive_boots_plain_ubuntu(cloud, machine, image):
+    cluster = up("aws", type=machine, regions=["us-east-1"])
+    (booted,) = Api(cloud.access()).call("us-east-1", "ec2:DescribeImages", ImageIds=[cluster.image])[
+        "Images"
+    ]
+    assert booted["Name"].startswith(image)
+
+
+def test_p5_spot_has_a_quota_of_its_own(cloud):
+    cloud.configure(spot_quota=0)
+    machines = inventory("aws", type=["p4d.24xlarge", "p5.48xlarge"], regions=["us-east-1"])
+    fixes = " ".join(check.fix for check in doctor(machines, rehearse=True))
+    assert "L-7212CCBC --desired-value 96" in fixes and "L-C4BD4855 --desired-value 192" in fixes
+    cloud.fail("error", "GetServiceQuota", times=1, code="NoSuchResourceException")
+    only_p5 = inventory("aws", type="p5.48xlarge", regions=["us-east-1"])
+    assert "L-7212CCBC --desired-value 192" in doctor(only_p5, rehearse=True)[-1].fix
+
+
+def test_the_serving_quota_of_a_small_tpu_does_not_rule_out_a_slice(cloud):
+    cloud.configure(serving_quota=4)
+    with pytest.raises(NoOffers, match="draws on the serving quota"):
+        up("tpu", zones=["us-west4-a"])
+    cluster = up("tpu", type=["v5litepod-8", "v5litepod-16"], zones=["us-west4-a"])
+    assert cluster.offer.instance_type == "v5litepod-16"
+
+
+@pytest.mark.parametrize(
+    ("region", "currency", "is_priced"), [("cn-north-1", "CNY", True), ("us-gov-west-1", "USD", False)]
+)
+def test_other_partitions_have_their_own_prices_and_images(cloud, region, currency, is_priced):
+    offer = up("aws", type="m5.large", regions=[region]).offer
+    assert (offer.currency, bool(offer.on_demand_price)) == (currency, is_priced) and offer.traffic_price
+
+
+@on_clouds
+def test_setting_the_ingress_follows_the_real_rules_and_changes_only_what_differs(cloud, provider):
+    cluster = up(provider)
+    client = connect_to(cluster)
+    firewalls = [r for r in client.resources_of(cluster, cluster.offer.region) if r.kind == "firewall"]
+
+    def admit(*networks):
+        cloud.calls(forget=True)
+        changed = [client.cloud.set_ssh_ingress(firewall, networks) for firewall in firewalls]
+        return any(changed), any(call.mutating for call in cloud.calls())
+
+    assert admit(*cluster.allow_from) == (False, False)
+    assert admit("198.51.100.0/24") == (True, True) and ssh_sources(cloud) == ["198.51.100.0/24"]
+    assert admit("198.51.100.0/24") == (False, False)
+
+
+def test_a_host_ends_with_an_orphan_whose_environment_is_hidden(cloud):
+    cloud.configure(boots_hosts=True)
+    (host,) = up("tpu").hosts
+    orphan = "(env -i sleep 60 >/dev/null 2>&1 & echo $!); sleep 60 >/dev/null 2>&1 &"
+    process = psutil.Process(int(run_on(host, orphan)))
+    cloud.reclaim(host.machine_id)
+    assert not process.is_running() or process.status() == psutil.STATUS_ZOMBIE

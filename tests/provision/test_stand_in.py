@@ -168,12 +168,12 @@ def test_a_call_needs_the_key_and_the_hosts_key_opens_storage_only(cloud):
 
 def test_hosts_and_the_laptop_share_the_buckets_that_the_inventory_names(cloud):
     cloud.configure(boots_hosts=True)
-    (host,) = up("tpu", job={"storage": "gs://results/runs", "data": {"data": "oss://inputs/set"}}).hosts
-    put = "import boto3; boto3.client('s3').put_object(Bucket='results', Key='a b/ü+%', Body=b'saved')"
+    (host,) = up("tpu", job={"storage": "s3://results/runs", "data": {"data": "oss://inputs/set"}}).hosts
+    put = "import boto3; boto3.client('s3').put_object(Bucket='results', Key='runs/a b/ü+%', Body=b'saved')"
     run_on(host, f'{sys.executable} -c "{put}"')
     s3 = boto3.client("s3", **cloud.storage_client())
-    assert s3.get_object(Bucket="results", Key="a b/ü+%")["Body"].read() == b"saved"
-    assert s3.head_object(Bucket="results", Key="a b/ü+%")["ContentLength"] == 5
+    assert s3.get_object(Bucket="results", Key="runs/a b/ü+%")["Body"].read() == b"saved"
+    assert s3.head_object(Bucket="results", Key="runs/a b/ü+%")["ContentLength"] == 5
     assert {bucket["Name"] for bucket in s3.list_buckets()["Buckets"]} == {"results", "inputs"}
 
 

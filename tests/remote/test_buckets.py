@@ -5,7 +5,6 @@ import os
 import shutil
 import subprocess
 import sys
-import threading
 from contextlib import ExitStack
 from types import SimpleNamespace
 
@@ -13,10 +12,9 @@ import boto3
 import pytest
 from gcp_storage_emulator.server import create_server
 
+from tests.support.buckets import KEY, SCHEMES
 from trainrig.inventories.loader import parse_inventory
-from trainrig.provision.rehearsal import storage_oss
-from trainrig.provision.rehearsal.storage import Storage as Buckets
-from trainrig.provision.rehearsal.wire import Reply, Server
+from trainrig.provision.rehearsal.vocabulary import BucketSettings
 from trainrig.remote.agent.changes import Scope
 from trainrig.remote.agent.protocol import Storage, UploadOutput
 from trainrig.remote.agent.recorder import Recorder
@@ -30,54 +28,6 @@ from trainrig.remote.errors import RemoteError
 from trainrig.remote.storage import check_buckets, storage_for
 from trainrig.remote.sync.from_bucket import take_manifest
 from trainrig.remote.sync.snapshots import SnapshotCopy
-
-KEY = "key"
-SCHEMES = ["s3", "oss", "gs"]
-
-
-class Service:
-    def __init__(self, folder, server):
-        self.buckets, self.seen = Buckets(folder, KEY), []
-        self.endpoint = Endpoint(server.url, KEY)
-        self.buckets.create_bucket("b-1")
-        self.fails = lambda request: False
-
-    def answer(self, request):
-        if request.path.startswith("/latest/"):
-            return storage_oss.role_keys(request.path, KEY) if request.method == "GET" else Reply(200, b"t")
-        if request.headers.get("metadata-flavor") == "Google":
-            account = {"email": "node@example.com", "scopes": [], "access_token": KEY, "expires_in": 3600}
-            text = "googleapis.com" if "universe" in request.path else json.dumps(account)
-            kind = (
-                "text/plain"
-                if "universe" in request.path or "project" in request.path
-                else "application/json"
-            )
-            return Reply(200, text.encode(), {"Metadata-Flavor": "Google", "Content-Type": kind})
-        reply = Reply(403) if self.fails(request) else self.buckets.answer(request)
-        self.seen.append((request, reply.status))
-        return reply
-
-    def open(self, url, region=None):
-        return connect(Storage(url, region), endpoint=self.endpoint)
-
-    def fill(self, objects):
-        for key, data in objects.items():
-            self.buckets._backend.put_object("b-1", key, data)
-
-    def hosts(self):
-        return [request.headers["host"] for request, status in self.seen if status == 200]
-
-
-@pytest.fixture
-def service(tmp_path):
-    with Server() as server:
-        service = Service(tmp_path / "buckets", server)
-        server.answer = service.answer
-        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
-        yield service
-        server.shutdown()
-    service.buckets.empty()
 
 
 @pytest.mark.parametrize("server", [*SCHEMES, "the published GCS emulator"])
@@ -141,7 +91,7 @@ def test_the_oss_server_checks_signatures_and_signs_the_continuation_token(servi
     ],
 )
 def test_a_host_finds_the_oss_buckets_region_and_uses_its_role(service, monkeypatch, machine, host):
-    service.buckets.create_bucket("b-1", "ap-northeast-1")
+    service.buckets.create_bucket("b-1", BucketSettings("ap-northeast-1"))
     monkeypatch.setenv("TRAINRIG_OSS_STAND_IN", service.endpoint.url)
     monkeypatch.setenv("TRAINRIG_NOTICE_URL", service.endpoint.url)
     monkeypatch.setenv("AWS_PROFILE", "not-there")
@@ -188,7 +138,7 @@ def test_buckets_are_checked_and_data_is_measured_before_renting(service):
     assert check("{data: {x: 'gs://b-1/c'}}", needs_data=False).warnings == [
         "There is nothing at gs://b-1/c yet."
     ]
-    service.buckets.create_bucket("b-1", "cn-beijing")
+    service.buckets.create_bucket("b-1", BucketSettings("cn-beijing"))
     found = check("{data: {x: 'oss://b-1/a'}}")
     assert found.data_bytes is None and "only machines in the bucket's own region" in found.warnings[0]
 

@@ -7,7 +7,6 @@ from types import SimpleNamespace
 
 import pytest
 
-from tests.remote.test_buckets import service  # noqa: F401
 from tests.support.rehearsal import eventually
 from trainrig.remote.agent import extra_files, recorder
 from trainrig.remote.agent.changes import Scope
@@ -118,7 +117,7 @@ def test_half_a_save_is_refused_whatever_the_handler_notes(job, earlier):
     assert job.end(0) == earlier
 
 
-def test_a_file_deleted_and_begun_again_between_two_copies_is_not_restored(job, service):  # noqa: F811
+def test_a_file_deleted_and_begun_again_between_two_copies_is_not_restored(job, service):
     uploads = job.run.uploader(bucket := service.open("s3://b-1/run"))
     job.save({"backup": b"old", "model": b"m"})
     job.run.update()

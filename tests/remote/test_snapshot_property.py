@@ -10,7 +10,6 @@ from pathlib import Path
 
 import pytest
 
-from tests.remote.test_buckets import service  # noqa: F401
 from tests.support import saver
 from tests.support.rehearsal import eventually
 from trainrig.remote.buckets.manifest import read_manifest
@@ -74,7 +73,7 @@ def play(run, seed, bucket):
 
 
 @pytest.mark.parametrize("batch", [0, *(pytest.param(n, marks=pytest.mark.chaos) for n in range(1, 9))])
-def test_what_is_restored_is_one_whole_recent_save(runs, service, batch):  # noqa: F811
+def test_what_is_restored_is_one_whole_recent_save(runs, service, batch):
     seeds = range(batch * AT_ONCE, (batch + 1) * AT_ONCE)
     with ThreadPoolExecutor(AT_ONCE) as pool:
         plays = [pool.submit(play, runs(f"seed-{n}"), n, service.open(f"s3://b-1/{n}")) for n in seeds]

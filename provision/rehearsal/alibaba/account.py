@@ -8,6 +8,7 @@ from functools import partial
 
 from trainrig.provision.rehearsal.alibaba import catalogue, images, instances, network
 from trainrig.provision.rehearsal.alibaba.store import Item, Store, need
+from trainrig.provision.rehearsal.policies import Need
 from trainrig.provision.rehearsal.state import Account, SharedState, deadline_of
 from trainrig.provision.rehearsal.vocabulary import AccountResource, Call, FaultKind, Json
 from trainrig.provision.rehearsal.wire import Rejection, Reply, Request, json_reply
@@ -52,6 +53,11 @@ _ACTIONS: dict[str, dict[str, Callable[[Store, Call], Json]]] = {
     _CMS: {"DescribeSystemEventAttribute": instances.describe_system_event_attribute},
 }
 _HANDLERS = {action: handler for actions in _ACTIONS.values() for action, handler in actions.items()}
+_SERVICES = {"GetCallerIdentity": "sts"} | {
+    action: service
+    for version, service in {_ECS: "ecs", _VPC: "vpc", _QUOTAS: "quotas", _CMS: "cms"}.items()
+    for action in _ACTIONS[version]
+}
 # These find the region from the id, or from the endpoint.
 _WITHOUT_REGION = ("DeleteInstance", "DeleteSnapshot", "DescribeRegions", "DescribeInstanceTypes")
 _FAULTS = {
@@ -100,6 +106,23 @@ class StandInAccount(Account):
                 f"{parameters.get('ZoneId')} {parameters.get('InstanceType')} {market}",
             )
         return call
+
+    def needs(self, call: Call) -> list[Need]:
+        service = _SERVICES[call.action]
+        actions = [f"{service}:{call.action}"]
+        if call.mutating and "Tag.1.Key" in call.parameters:
+            actions.append(f"{service}:TagResources")
+        if "RamRoleName" in call.parameters:
+            actions.append("ram:PassRole")
+        return list(map(Need, actions))
+
+    def deny(self, call: Call, action: str) -> Reply:
+        if call.action == "DescribeInstances":
+            return self.refuse(call, "denied")
+        status, code, message = _FAULTS["denied"]
+        return json_reply(
+            {"Code": code, "Message": message, "AccessDeniedDetail": {"AuthAction": action}}, status
+        )
 
     def answer(self, call: Call) -> Reply:
         if call.action == "GetCallerIdentity":

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import base64
 import binascii
+import json
 from datetime import datetime, timezone
 
 from trainrig.provision.rehearsal.alibaba import catalogue
@@ -11,6 +12,7 @@ from trainrig.provision.rehearsal.alibaba.store import Item, Store, need, values
 from trainrig.provision.rehearsal.state import QuotaUse, stamp
 from trainrig.provision.rehearsal.vocabulary import Call, Json
 from trainrig.provision.rehearsal.wire import Rejection
+from trainrig.provision.resources import epoch_seconds
 
 _TO_THE_MINUTE = "%Y-%m-%dT%H:%MZ"
 
@@ -73,12 +75,14 @@ def delete_instance(store: Store, call: Call) -> Json:
 
 
 def describe_system_event_attribute(store: Store, call: Call) -> Json:
-    """CloudMonitor's record of reclaims."""
-    name = "Instance:PreemptibleInstanceInterruption"
+    """CloudMonitor's record of reclaim notices and releases."""
+    asked = call.parameters
     events = [
-        {"Name": name, "Product": "ECS", "ResourceId": f"acs:ecs:{region}:*:instance/{instance}"}
-        for region, instance in store.reclaims
-        if call.parameters.get("Name", name) == name and call.parameters.get("SearchKeywords", "") in instance
+        event
+        for event in store.events
+        if asked.get("Name", event["Name"]) == event["Name"]
+        and asked.get("SearchKeywords", "") in event["ResourceId"]
+        and int(asked["StartTime"]) <= event["Time"] <= int(asked["EndTime"])
     ]
     return {"Code": "200", "Success": "true", "SystemEvents": {"SystemEvent": events}}
 
@@ -89,19 +93,32 @@ def tick(store: Store, item: Item) -> None:
         if store.is_settled(item):
             del store.items[item.id]
         return
-    if machine.reclaim_at is not None and (item.region, item.id) not in store.reclaims:
-        store.reclaims.append((item.region, item.id))
-        fields["OperationLocks"] = {"LockReason": [{"LockReason": "Recycling"}]}
-    if machine.is_reclaimed(now) or "" < fields["AutoReleaseTime"] <= stamp(now, _TO_THE_MINUTE):
-        _release(store, item)
+    locks = {"LockReason": [{"LockReason": "Recycling"}]}
+    if machine.reclaim_at is not None and fields["OperationLocks"] != locks:
+        fields["OperationLocks"] = locks
+        _record(store, item, "PreemptibleInstanceInterruption", now, action="delete")
+    if machine.is_reclaimed(now):
+        _release(store, item, machine.reclaim_at)
+    elif "" < fields["AutoReleaseTime"] <= stamp(now, _TO_THE_MINUTE):
+        _release(store, item, epoch_seconds(fields["AutoReleaseTime"]))
     elif machine.is_due(now):
         machine.power_off()
         fields["Status"] = "Stopped"
     elif fields["Status"] == "Pending" and store.is_settled(item):
-        fields["Status"] = "Running"
+        lock = store.shared.settings.launches_end_with
+        fields["Status"] = "Stopped" if lock else "Running"
+        if lock:
+            fields["OperationLocks"] = {"LockReason": [{"LockReason": lock}]}
 
 
-def _release(store: Store, item: Item) -> None:
+def _record(store: Store, item: Item, name: str, at: float, **content: str) -> None:
+    resource = f"acs:ecs:{item.region}:*:instance/{item.id}"
+    event = {"Name": f"Instance:{name}", "Product": "ECS", "ResourceId": resource}
+    store.events.append({**event, "Time": int(at * 1000), "Content": json.dumps(content)})
+
+
+def _release(store: Store, item: Item, due: float | None = None) -> None:
+    _record(store, item, "StateChange", store.shared.happened_at(due or store.shared.now()), state="Deleted")
     store.shared.destroy(item.id)
     item.fields["Status"] = "Stopping"
     item.settles_at = store.shared.gone_at()

@@ -41,7 +41,7 @@ class Store:
         self.items: dict[str, Item] = {}
         self.disk_sizes: dict[str, int] = {}
         self.roles: set[str] = set()
-        self.reclaims: list[tuple[str, str]] = []
+        self.events: list[Json] = []
         self._by_token: dict[tuple[str, str], tuple[Json, Json]] = {}
 
     def add(self, noun: str, call: Call, **fields: object) -> Item:

@@ -17,13 +17,20 @@ from trainrig.provision.rehearsal.aws.instances import Instances, is_spot, zone_
 from trainrig.provision.rehearsal.aws.region import Region
 from trainrig.provision.rehearsal.aws.replies import error_reply, with_image_sizes, without, xml_reply
 from trainrig.provision.rehearsal.moto_apps import ask_moto
+from trainrig.provision.rehearsal.policies import Need
 from trainrig.provision.rehearsal.state import Account, SharedState, deadline_of, stamp
 from trainrig.provision.rehearsal.vocabulary import AccountResource, Call, FaultKind, Json
 from trainrig.provision.rehearsal.wire import Rejection, Reply, Request, json_reply
+from trainrig.provision.resources import OWNER_TAG
 
 # Others can be used too, and are listed from then on.
 _REGIONS = ("us-east-1", "us-east-2", "us-west-2", "eu-west-1")
-_SERVICES = {"GetCallerIdentity": "sts", "GetProducts": "pricing", "GetServiceQuota": "servicequotas"}
+_SERVICES = {
+    "GetCallerIdentity": "sts",
+    "GetProducts": "pricing",
+    "GetServiceQuota": "servicequotas",
+    "LookupEvents": "cloudtrail",
+}
 _FAULTS = {
     "no_capacity": (500, "InsufficientInstanceCapacity", "There is no capacity that matches your request."),
     "quota": (400, "MaxSpotInstanceCountExceeded", "Max spot instance count exceeded"),
@@ -47,7 +54,7 @@ _MADE = {
     "CreateSecurityGroup": ("groupId", "InvalidGroup.NotFound"),
     "CreateImage": ("imageId", "InvalidAMIID.NotFound"),
 }
-_SPOT_QUOTAS = ("L-3819A6DF", "L-7212CCBC", "L-34B43A08")
+_SPOT_QUOTAS = ("L-3819A6DF", "L-7212CCBC", "L-C4BD4855", "L-34B43A08")
 
 
 class StandInAccount(Account):
@@ -74,12 +81,38 @@ class StandInAccount(Account):
             )
         return call
 
+    def needs(self, call: Call) -> list[Need]:
+        parameters, action = call.parameters, f"{_SERVICES.get(call.action, 'ec2')}:{call.action}"
+        needs = [Need(action, keys=self._resource_tags(call))]
+        if any(name.startswith("TagSpecification.") for name in parameters):
+            needs.append(Need("ec2:CreateTags", keys=["ec2:CreateAction"]))
+        if any(name.startswith("IamInstanceProfile.") for name in parameters):
+            needs.append(Need("iam:PassRole"))
+        return needs
+
+    def deny(self, call: Call, action: str) -> Reply:
+        status, code, message = (_FAULTS_OUTSIDE_EC2 if call.action in _SERVICES else _FAULTS)["denied"]
+        raise Rejection(status, code, f"{message} User: rehearsal is not authorized to perform: {action}")
+
+    def _resource_tags(self, call: Call) -> list[str]:
+        """The condition keys of the tags that all the named instances and groups have."""
+        named = [v for name, v in call.parameters.items() if re.fullmatch(r"InstanceId\.\d+|GroupId", name)]
+        if not named:
+            return []
+        moto = self._region(call.region).moto
+        known = {each.id for each in (*moto.all_instances(), *moto.describe_security_groups())}
+        # What does not exist is reported as missing, and not as forbidden.
+        tags = [set(moto.tags.get(each, {})) if each in known else {OWNER_TAG} for each in named]
+        return [f"aws:ResourceTag/{key}" for key in set.intersection(*tags)]
+
     def answer(self, call: Call) -> Reply:
         if call.action == "GetCallerIdentity":
             identity = {"Account": self._number, "Arn": f"arn:aws:iam::{self._number}:user/rehearsal"}
             return xml_reply(call.action, {"GetCallerIdentityResult": identity})
         if call.action == "GetProducts":
-            return json_reply(prices.products(call.parameters))
+            return json_reply(prices.products(call.region, call.parameters))
+        if call.action == "LookupEvents":
+            return json_reply({"Events": self._instances.evictions(call.region)})
         if call.action == "GetServiceQuota":
             spot = call.parameters["QuotaCode"] in _SPOT_QUOTAS
             return json_reply({"Quota": {"Value": self._shared.settings.spot_quota if spot else 1024}})

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import base64
+import json
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -13,11 +14,14 @@ from moto.ec2.models.instances import StateReason
 from trainrig.provision.rehearsal.aws import prices
 from trainrig.provision.rehearsal.aws.region import Region
 from trainrig.provision.rehearsal.machines import Machine
-from trainrig.provision.rehearsal.state import TRANSITION, QuotaUse, SharedState
+from trainrig.provision.rehearsal.policies import Need
+from trainrig.provision.rehearsal.state import TRANSITION, QuotaUse, SharedState, stamp
 from trainrig.provision.rehearsal.vocabulary import Json
 from trainrig.provision.rehearsal.wire import Rejection, Reply
 
 _CODES = {"pending": 0, "running": 16, "shutting-down": 32, "stopped": 80}
+_DISK_KEY_ACTIONS = ("kms:CreateGrant", "kms:GenerateDataKeyWithoutPlaintext", "kms:Decrypt")
+_RECLAIMED = "Server.SpotInstanceTermination"
 _USER_DATA_BYTES = 16 * 1024
 # Once an instance has terminated, it is listed for under an hour, and its spot request for four.
 _LISTED_SECONDS, _REQUEST_SECONDS = 50 * 60, 4 * 3600
@@ -80,9 +84,24 @@ class Instances:
         since = self._shared.now() - _REQUEST_SECONDS
         known = self._lives | {name: life for name, life in self._ended.items() if life.changed_at >= since}
         return [
-            {"instanceId": name, "status": {"code": _request_status(life)}}
+            {
+                "instanceId": name,
+                "status": {"code": _request_status(life), "updateTime": stamp(life.changed_at)},
+            }
             for name, life in known.items()
             if life.machine.spot and name in instance_ids
+        ]
+
+    def evictions(self, region: str) -> list[Json]:
+        """CloudTrail's events, which outlast every listing."""
+        return [
+            {
+                "EventName": "BidEvictedEvent",
+                "EventTime": life.changed_at,
+                "CloudTrailEvent": json.dumps({"serviceEventDetails": {"instanceIdSet": [name]}}),
+            }
+            for name, life in self._ended.items()
+            if life.instance.state_reason.code == _RECLAIMED and life.instance.region_name == region
         ]
 
     def tick(self) -> None:
@@ -91,20 +110,30 @@ class Instances:
             instance, settled = life.instance, now >= life.changed_at + TRANSITION
             if instance.state == "shutting-down":
                 if now >= life.changed_at + self._shared.settings.termination_seconds:
-                    reason = instance.state_reason
+                    reasons = instance.state_reason, instance._reason
                     instance.terminate()
-                    instance.state_reason = reason
+                    instance.state_reason, instance._reason = reasons
                     self._ended[instance.id] = self._lives.pop(instance.id)
             elif life.machine.is_reclaimed(now):
-                self._shut_down(life, "Server.SpotInstanceTermination")
+                self._shut_down(life, _RECLAIMED, life.machine.reclaim_at)
             elif life.machine.is_due(now):
                 if instance.instance_initiated_shutdown_behavior == "terminate":
-                    self._shut_down(life, "Client.InstanceInitiatedShutdown")
+                    self._shut_down(life, "Client.InstanceInitiatedShutdown", life.machine.deadline())
                 else:
                     life.machine.power_off()
                     self._enter(life, "stopped")
             elif instance.state == "pending" and settled:
-                self._enter(life, "running")
+                if reason := self._early_end():
+                    self._shut_down(life, reason)
+                else:
+                    self._enter(life, "running")
+
+    def _early_end(self) -> str:
+        """EC2 makes and encrypts the disk only after it has accepted a launch."""
+        settings = self._shared.settings
+        if settings.own_disk_key and self._shared.policies.missing("user", map(Need, _DISK_KEY_ACTIONS)):
+            return "Client.InvalidKMSKey.InvalidState"
+        return settings.launches_end_with
 
     def _boot(self, instance: Any, request: Json, body: bytes) -> bytes:
         """Returns the reply without moto's public address, which belongs to a stranger."""
@@ -122,11 +151,14 @@ class Instances:
         self._enter(life, "pending")
         return body
 
-    def _shut_down(self, life: _Lifecycle, reason: str) -> None:
+    def _shut_down(self, life: _Lifecycle, reason: str, due: float | None = None) -> None:
         if life.instance.state != "shutting-down":
             self._shared.destroy(life.instance.id)
             life.instance.state_reason = StateReason(reason, reason)
             self._enter(life, "shutting-down")
+            life.changed_at = self._shared.happened_at(due or life.changed_at)
+            cause = "Service" if reason.startswith("Server.") else "User"
+            life.instance._reason = f"{cause} initiated ({stamp(life.changed_at, '%Y-%m-%d %H:%M:%S GMT')})"
 
     def _enter(self, life: _Lifecycle, state: str) -> None:
         life.instance.instance_state.name, life.instance.instance_state.code = state, _CODES[state]
@@ -143,13 +175,14 @@ class Instances:
 
 
 def _pool(region: Region, request: Json) -> str:
-    return f"{region.moto.account_id} {region.name} {request['InstanceType'][0]}"
+    family = "p5" if request["InstanceType"].startswith("p5") else request["InstanceType"][0]
+    return f"{region.moto.account_id} {region.name} {family}"
 
 
 def _request_status(life: _Lifecycle) -> str:
     if life.instance.state not in ("shutting-down", "terminated"):
         return "fulfilled" if life.machine.reclaim_at is None else "marked-for-termination"
-    by_service = life.instance.state_reason.code == "Server.SpotInstanceTermination"
+    by_service = life.instance.state_reason.code == _RECLAIMED
     return "instance-terminated-no-capacity" if by_service else "instance-terminated-by-user"
 
 

@@ -6,8 +6,10 @@ import json
 
 from moto.ec2.models.instance_types import INSTANCE_TYPES
 
+from trainrig.inventories.permissions import aws_partition
 from trainrig.provision.rehearsal.state import spot_share
 from trainrig.provision.rehearsal.vocabulary import Json
+from trainrig.provision.rehearsal.wire import Rejection
 
 _PER_GPU = {"T4": 0.33, "L4": 0.60, "A10G": 0.80, "L40S": 1.66}
 _PER_OTHER_GPU = 3.0
@@ -29,15 +31,22 @@ def spot(machine_type: str, zone: str) -> float:
     return round(on_demand(machine_type) * spot_share(zone, machine_type), 4)
 
 
-def products(request: Json) -> Json:
+def products(region: str, request: Json) -> Json:
     """The Price List API holds each product as JSON within JSON."""
     fields = {each["Field"]: each["Value"] for each in request.get("Filters", [])}
+    # Keys are known only in their own partition, which is taken to be that of the region asked about.
+    if (partition := aws_partition(fields.get("regionCode", region))) != aws_partition(region):
+        raise Rejection(400, "UnrecognizedClientException", "The security token in the request is invalid.")
     if fields.get("instanceType") in INSTANCE_TYPES:
         price = on_demand(fields["instanceType"])
     elif fields.get("volumeApiName") == "gp3":
         price = _PER_GB_MONTH
     else:
         return {"PriceList": []}
-    term = {"priceDimensions": {"rate": {"pricePerUnit": {"USD": f"{price:.10f}"}}}}
+    term = {
+        "priceDimensions": {
+            "rate": {"pricePerUnit": {"CNY" if partition == "aws-cn" else "USD": f"{price:.10f}"}}
+        }
+    }
     product = {"product": {"attributes": fields}, "terms": {"OnDemand": {"term": term}}}
     return {"FormatVersion": "aws_v1", "PriceList": [json.dumps(product)]}

@@ -6,13 +6,16 @@ from typing import Any
 
 from moto.ec2.models import ec2_backends
 from moto.ec2.models.amis import Ami
+from moto.ec2.models.instance_types import INSTANCE_TYPE_OFFERINGS
 from moto.ec2.utils import random_ami_id
 
+from trainrig.inventories.permissions import aws_partition
 from trainrig.provision.rehearsal.vocabulary import AccountResource, Json
 from trainrig.provision.rehearsal.wire import Rejection
 
 _DEEP_LEARNING = "Deep Learning Base OSS Nvidia Driver GPU AMI (Ubuntu 24.04) 20260101"
 _UBUNTU = "ubuntu/images/hvm-ssd-gp3/ubuntu-noble-24.04-amd64-server-20260101"
+_CANONICAL = {"aws": "099720109477", "aws-cn": "837727238323", "aws-us-gov": "513442679011"}
 # Each opt-in region has its own publisher of the Deep Learning images.
 _OPT_IN_OWNERS = {"af-south-1": "380973545650", "ap-east-1": "452469860969", "eu-south-1": "771282176748"}
 
@@ -26,7 +29,8 @@ class Region:
         self.disk_sizes: dict[str, int] = {}
         self.image_sizes: dict[str, int] = {}
         self._add_image(random_ami_id(), _DEEP_LEARNING, _OPT_IN_OWNERS.get(name, "898082745236"), "amazon")
-        self._add_image(random_ami_id(), _UBUNTU, "099720109477")
+        self._add_image(random_ami_id(), _UBUNTU, _CANONICAL[aws_partition(name)])
+        self._offer_types()
         if default_vpc:
             self._add_gateway(self.moto.default_vpc.id)
         else:
@@ -116,6 +120,13 @@ class Region:
                 moto.groups[vpc][name] = moto.groups[vpc].pop(group.id)
                 group.id = group.group_id = name
         self._given |= {resource.id for resource in self.all_resources()} - before
+
+    def _offer_types(self) -> None:
+        """moto knows no offerings in China and GovCloud, which get those of one zone elsewhere."""
+        known = INSTANCE_TYPE_OFFERINGS["availability-zone"]
+        if not known.get(self.name):
+            usual = [each for each in known["us-east-1"] if each["Location"] == "us-east-1a"]
+            known[self.name] = [{**each, "Location": f"{self.name}a"} for each in usual]
 
     def _company(self) -> str:
         if self._company_vpc is None:

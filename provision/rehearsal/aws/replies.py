@@ -18,7 +18,7 @@ def xml_reply(action: str, content: Json) -> Reply:
 
 def error_reply(service: str, rejection: Rejection) -> Reply:
     error = {"Error": {"Code": rejection.code, "Message": rejection.message}}
-    if service in ("pricing", "servicequotas"):
+    if service in ("pricing", "servicequotas", "cloudtrail"):
         return json_reply({"__type": rejection.code, "message": rejection.message}, rejection.status)
     content = {"Response": {"Errors": error}} if service == "ec2" else {"ErrorResponse": error}
     return Reply(rejection.status, _xml(content).encode(), _XML)

@@ -7,6 +7,7 @@ import re
 from contextlib import suppress
 from urllib.parse import urlsplit
 
+from trainrig.provision.rehearsal.policies import Need
 from trainrig.provision.rehearsal.state import Account, SharedState, deadline_of
 from trainrig.provision.rehearsal.tpu import catalogue
 from trainrig.provision.rehearsal.tpu.compute import Firewalls
@@ -37,6 +38,28 @@ _ROUTES = {
     "PatchFirewall": f"PATCH {_COMPUTE}/global/firewalls/([^/]+)",
     "DeleteFirewall": f"DELETE {_COMPUTE}/global/firewalls/([^/]+)",
     "WaitOperation": f"POST {_COMPUTE}/global/operations/([^/]+)/wait",
+}
+# Queued resources have no permissions of their own.
+_PERMISSIONS = {
+    "ListLocations": "tpu.locations.list",
+    "ListAcceleratorTypes": "tpu.acceleratortypes.list",
+    "ListRuntimeVersions": "tpu.runtimeversions.list",
+    "GetOperation": "tpu.operations.get",
+    "CreateNode": "tpu.nodes.create iam.serviceAccounts.actAs",
+    "ListNodes": "tpu.nodes.list",
+    "GetGuestAttributes": "tpu.nodes.get",
+    "DeleteNode": "tpu.nodes.delete",
+    "CreateQueuedResource": "tpu.nodes.create iam.serviceAccounts.actAs",
+    "ListQueuedResources": "tpu.nodes.list",
+    "GetQueuedResource": "tpu.nodes.get",
+    "DeleteQueuedResource": "tpu.nodes.delete",
+    "GetProject": "compute.projects.get",
+    "GetSubnetwork": "compute.subnetworks.get",
+    "ListFirewalls": "compute.firewalls.list",
+    "InsertFirewall": "compute.firewalls.create compute.networks.updatePolicy",
+    "PatchFirewall": "compute.firewalls.update compute.networks.updatePolicy",
+    "DeleteFirewall": "compute.firewalls.delete compute.networks.updatePolicy",
+    "WaitOperation": "compute.globalOperations.get",
 }
 _FAULTS = {
     "no_capacity": (429, "RESOURCE_EXHAUSTED", "There is no more capacity in the zone."),
@@ -69,15 +92,23 @@ class StandInAccount(Account):
                 return call
         raise Rejection(404, "NOT_FOUND", f"{request.method} {request.path} is not part of this API.")
 
+    def needs(self, call: Call) -> list[Need]:
+        return list(map(Need, _PERMISSIONS[call.action].split()))
+
+    def deny(self, call: Call, action: str) -> Reply:
+        raise Rejection(
+            403, "PERMISSION_DENIED", f"Permission '{action}' denied on '{call.parameters['name']}'"
+        )
+
     def answer(self, call: Call) -> Reply:
         return json_reply(self._tpu(call) if " /v2/" in _ROUTES[call.action] else self._compute(call))
 
     def answer_machine(self, call: Call) -> Reply:
         """The permission is checked before the name is looked up."""
-        if call.action in ("DeleteNode", "DeleteQueuedResource") and self._shared.settings.node_may_delete:
-            return self.answer(call)
-        message = f"Permission 'tpu.nodes.delete' denied on '{call.parameters['name']}'"
-        raise Rejection(403, "PERMISSION_DENIED", message)
+        action = self._shared.policies.missing("machine", self.needs(call))
+        if action or not self._shared.settings.node_may_delete:
+            return self.deny(call, action or "tpu.nodes.delete")
+        return self.answer(call)
 
     def refuse(self, call: Call, fault: FaultKind) -> Reply:
         if fault == "quota":

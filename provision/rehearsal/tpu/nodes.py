@@ -39,7 +39,7 @@ class Nodes:
         machine = shared.boot("tpu", name, body.get("metadata", {}).get("startup-script", ""), spot, hosts)
         machine.identity = body.get("serviceAccount", {}).get("email", self._default_identity)
         if spot:
-            shared.quota_uses.append(QuotaUse(name, parent, _chips(body)))
+            shared.quota_uses.append(QuotaUse(name, _pool(parent, body), _chips(body)))
         is_public = body.get("networkConfig", {}).get("enableExternalIps")
         body = body | {
             "name": name,
@@ -81,8 +81,10 @@ class Nodes:
         for problem, found in problems.items():
             if found:
                 raise Rejection(400, "INVALID_ARGUMENT", f"Invalid {problem} in {zone}.")
-        if spot and self._shared.quota_used(parent) + _chips(body) > self._shared.settings.spot_quota:
-            raise quota_error(zone)
+        settings, is_serving = self._shared.settings, _is_serving(body)
+        limit = min(settings.spot_quota, settings.serving_quota) if is_serving else settings.spot_quota
+        if spot and self._shared.quota_used(_pool(parent, body)) + _chips(body) > limit:
+            raise quota_error(zone, "TPUV5sLitepodServing" if is_serving else "TPUs")
 
     def get(self, name: str) -> Node:
         if name not in self.all or self._shared.now() < self.all[name].shows_from:
@@ -154,6 +156,14 @@ def _chips(body: Json) -> int:
     return int(body["acceleratorType"].partition("-")[2])
 
 
+def _is_serving(body: Json) -> bool:
+    return body["acceleratorType"].startswith("v5litepod") and _chips(body) <= 8
+
+
+def _pool(parent: str, body: Json) -> str:
+    return f"{parent} serving" if _is_serving(body) else parent
+
+
 def strictly(message: str, body: Json) -> None:
     """The SDK's own model decides which fields exist."""
     try:
@@ -171,7 +181,7 @@ def zone_of(name: str) -> str:
     return name.split("/")[3]
 
 
-def quota_error(zone: str) -> Rejection:
+def quota_error(zone: str, name: str = "TPUs") -> Rejection:
     return Rejection(
-        429, "RESOURCE_EXHAUSTED", f"Quota limit for TPUs per project in zone {zone} has been exceeded."
+        429, "RESOURCE_EXHAUSTED", f"Quota limit for {name} per project in zone {zone} has been exceeded."
     )
