@@ -2,21 +2,21 @@
 
 from __future__ import annotations
 
-import codecs
 import io
 import json
+import math
+
+from charset_normalizer import from_bytes
 
 
 def decode_text(data: bytes) -> str:
-    """Decode UTF-8, UTF-16, UTF-32 or Windows-1252, with "\\n" line ends. May raise UnicodeDecodeError."""
-    # JSON's rule is also YAML's, and is exact. Statistical detectors misread short UTF-8 files.
-    return io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data), errors="trainrig-cp1252").read()
-
-
-def _as_cp1252(error: UnicodeError) -> tuple[str, int]:
-    if not isinstance(error, UnicodeDecodeError) or error.encoding != "utf-8":
-        raise error
-    return error.object[error.start : error.end].decode("cp1252"), error.end
-
-
-codecs.register_error("trainrig-cp1252", _as_cp1252)
+    """Decodes UTF-8, UTF-16, UTF-32 or Windows-1252, with "\\n" line ends. Raises UnicodeError for others."""
+    # JSON's rule for telling the forms of Unicode apart, with or without a BOM, is also YAML's.
+    encodings = [json.detect_encoding(data).removesuffix("-sig"), "cp1252"]
+    # With a sample of one byte, the first encoding that fits wins. Statistics misread short files.
+    match = from_bytes(
+        data, steps=1, chunk_size=1, threshold=math.inf, cp_isolation=encodings, preemptive_behaviour=False
+    ).best()
+    if match is None:
+        raise UnicodeError("it is not a text file")
+    return io.StringIO(str(match), newline=None).read()

@@ -54,7 +54,7 @@ def load_inventory(path: Path, overrides: Mapping[str, object] | None = None) ->
         text = decode_text(data)
     except OSError as error:
         raise InventoryError(f"Cannot read the inventory {path}: {error.strerror}") from None
-    except UnicodeDecodeError:
+    except UnicodeError:
         raise InventoryError(f"{path}: this is not a text file", "Save it as UTF-8.") from None
     return parse_inventory(text, str(path), overrides)
 

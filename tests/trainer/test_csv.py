@@ -36,6 +36,7 @@ SAVED_AS = {
     "UTF-16, big-endian": ("\ufeff" + PLAIN).encode("utf-16-be"),
     "UTF-32": PLAIN.encode("utf-32"),
     "Windows-1252": PLAIN.replace(",a", ",größe").encode("cp1252"),
+    "a header in another code page": PLAIN.replace(",a", ",長さ、幅").encode("shift_jis"),
     "gzip": gzip.compress(PLAIN.encode()),
     "blank rows": "\n" + PLAIN.replace("\n", "\n\n,,,\n"),
     "no final newline": PLAIN.rstrip(),

@@ -44,11 +44,15 @@ def read_csv(path: Path, label_column: str | None) -> Data:
 
 
 def _read_text(path: Path) -> str:
-    readings = charset_normalizer.from_bytes(
-        read_unzipped(path), cp_isolation=ENCODINGS, threshold=math.inf, preemptive_behaviour=False
-    )
-    # The library's own ranking is made for prose: in a table of numbers it takes some UTF-8 for Windows-1252.
-    match = min(readings, key=lambda reading: ENCODINGS.index(reading.encoding), default=None)
+    # With a sample of one byte, the first encoding that fits wins. Statistics misread a table of numbers.
+    match = charset_normalizer.from_bytes(
+        read_unzipped(path),
+        steps=1,
+        chunk_size=1,
+        threshold=math.inf,
+        cp_isolation=ENCODINGS,
+        preemptive_behaviour=False,
+    ).best()
     if match is None or "\0" in (text := str(match)):
         raise InputError(
             f"{path} is not a text file. --data reads CSV, .npz, and folders of IDX files or images; "
