@@ -11,11 +11,18 @@ from typing import Annotated, Any
 from pydantic import AfterValidator, BeforeValidator, Field, WithJsonSchema
 from pydantic_core import PydanticCustomError
 
+from trainrig.inventories.destinations import split_destination
 from trainrig.inventories.durations import parse_duration
 from trainrig.inventories.errors import did_you_mean
 from trainrig.inventories.providers import REGISTRY
 
 BUCKET_SCHEMES = tuple(info.bucket_scheme for info in REGISTRY.values() if info.bucket_scheme)
+# S3's older buckets may have long names, capitals and underscores.
+_BUCKET_NAMES = {
+    "s3": (r"[A-Za-z0-9][A-Za-z0-9._-]{1,253}[A-Za-z0-9]", "letters, digits, '.' and '-'"),
+    "gs": (r"[a-z0-9][a-z0-9._-]{1,220}[a-z0-9]", "small letters, digits, '.', '_' and '-'"),
+    "oss": (r"[a-z0-9][a-z0-9-]{1,61}[a-z0-9]", "small letters, digits and '-'"),
+}
 
 
 def conflict(message: str, *locations: tuple[str | int, ...]) -> PydanticCustomError:
@@ -73,6 +80,30 @@ def _inside_project(value: str) -> str:
     return str(path)
 
 
+def _bucket(value: str) -> str:
+    if not (url := re.fullmatch(rf"({'|'.join(BUCKET_SCHEMES)})://([^/]+)(/.*)?", value)):
+        raise ValueError(f"'{value}' is not a bucket. Write it like s3://bucket/folder")
+    pattern, characters = _BUCKET_NAMES[url[1]]
+    if not re.fullmatch(pattern, url[2]):
+        raise ValueError(
+            f"'{url[2]}' is not a bucket's name. Use 3 to 63 {characters}, with a letter or digit at each end"
+        )
+    return value
+
+
+def _destination(value: str) -> str:
+    if not split_destination(value):
+        raise ValueError(f"'{value}' is not an SSH destination. Write one alias, host or user@host:port")
+    return value
+
+
+def _jump_hosts(value: str) -> str:
+    # ProxyJump's tokens, such as %r, are filled in at login.
+    for hop in value.split(",") if value and "%" not in value else ():
+        _destination(hop)
+    return value
+
+
 Several = BeforeValidator(_as_list)
 Text = Annotated[str, matching(r"[^\0]*", "text: it holds a NUL character")]
 Texts = Annotated[tuple[Text, ...], Several]
@@ -86,10 +117,12 @@ Name = Annotated[
     str,
     matching(r"[A-Za-z0-9][A-Za-z0-9._-]{0,62}", "a name. Use up to 63 letters, digits, '.', '_' and '-'"),
 ]
-BucketUrl = Annotated[
-    Text,
-    matching(rf"({'|'.join(BUCKET_SCHEMES)})://[\w.-]+(/.*)?", "a bucket. Write it like s3://bucket/folder"),
+Identifiers = Annotated[
+    tuple[Annotated[Text, matching(r"[^\s,]+", "one name. Write several like [a, b]")], ...], Several
 ]
+BucketUrl = Annotated[Text, AfterValidator(_bucket)]
+Destinations = Annotated[tuple[Annotated[str, AfterValidator(_destination)], ...], Several]
+JumpHosts = Annotated[Text, AfterValidator(_jump_hosts)]
 GpuRequest = Annotated[
     str, matching(r"[A-Za-z0-9][\w .-]*(:[1-9]\d*)?", 'a GPU. Write it like T4 or "A10G:4"')
 ]

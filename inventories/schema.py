@@ -34,11 +34,11 @@ class Section(BaseModel):
 
 
 class Machines(Section):
-    type: f.Texts = ()
+    type: f.Identifiers = ()
     gpu: f.GpuRequest | None = None
     count: Annotated[int, Field(ge=1, le=256)] = 1
-    regions: f.Texts = ()
-    zones: f.Texts = ()
+    regions: f.Identifiers = ()
+    zones: f.Identifiers = ()
     spot: bool = True
     preemptible: bool = False
     on_demand_fallback: bool = False
@@ -72,7 +72,7 @@ class Cloud(Section):
 class Ssh(Section):
     allow_from: Annotated[tuple[f.Network, ...], f.Several] = ()
     private: bool = False
-    jump: f.Text | None = None
+    jump: f.JumpHosts | None = None
     proxy_command: f.Text | None = None
 
 
@@ -127,7 +127,7 @@ class Job(Section):
 class Inventory(Section):
     provider: Annotated[str, f.one_of(*PROVIDERS), Field(json_schema_extra={"enum": list(PROVIDERS)})]
     name: f.Name | None = None
-    hosts: f.Texts = ()
+    hosts: f.Destinations = ()
     machines: Machines = Field(default_factory=Machines.defaults)
     cloud: Cloud = Field(default_factory=Cloud.defaults)
     ssh: Ssh = Field(default_factory=Ssh.defaults)

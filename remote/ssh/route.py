@@ -11,15 +11,12 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from trainrig.inventories.destinations import split_destination
 from trainrig.inventories.vocabulary import Host
 from trainrig.remote.errors import RemoteError
 from trainrig.remote.ssh.config import Settings, account_folder, config_arguments, resolve
 from trainrig.remote.ssh.masters import Masters
 
-_DESTINATION = re.compile(
-    r"(?:ssh://)?(?:(?P<user>[^\s'\"`$;|&<>()]+)@)?"
-    r"(?:\[(?P<bracketed>[\w:.%]+)\]|(?P<bare>\w*:\w*:[\w:.%]*$)|(?P<name>\w[\w.+-]*))(?::(?P<port>\d{1,5}))?"
-)
 _MAX_HOPS = 8
 _DEFAULT_KEYS = ["~/.ssh/id_ed25519", "~/.ssh/id_ecdsa", "~/.ssh/id_rsa"]
 _ALGORITHMS = ("ciphers", "macs", "kexalgorithms", "hostkeyalgorithms")
@@ -89,12 +86,9 @@ class Route:
 
 
 def parse_destination(text: str) -> tuple[str | None, str, int | None]:
-    """User, host and port of `user@host:port`, an alias, or an IPv6 address with or without brackets."""
-    parts = _DESTINATION.fullmatch(text)
-    if not parts or not 0 < int(parts["port"] or 22) < 65536:
+    if not (parts := split_destination(text)):
         raise RemoteError(f"'{text}' is not an SSH destination.", "Write an alias, host or user@host:port.")
-    name = parts["bracketed"] or parts["bare"] or parts["name"]
-    return parts["user"], name, int(parts["port"]) if parts["port"] else None
+    return parts
 
 
 def find_route(host: Host, options: SshOptions, hops: int = 0) -> Route:

@@ -11,8 +11,8 @@ from trainrig.inventories.loader import parse_inventory
 
 ROOT = Path(__file__).parents[2]
 VALIDATOR = Draft7Validator(json.loads(json.dumps(json_schema())))
-SPELLINGS = """~|null||2|"2"|100|0.5|1e3|2.20|no|True|"yes"|0|AWS|Mpi|none|90m|1 hour 30 min|a|a b|10.0.0.0/8|s3://b/c
-|[]|[a, 1, true, null]|{}|{A: 1, B: }|{a: s3://b}""".replace("\n", "").split("|")
+SPELLINGS = """~|null||2|"2"|100|0.5|1e3|2.20|no|True|"yes"|0|AWS|Mpi|none|90m|1 hour 30 min|a|a b|10.0.0.0/8|s3://abc/d
+|[]|[a, 1, true, null]|{}|{A: 1, B: }|{a: s3://abc}""".replace("\n", "").split("|")
 
 
 def editor_accepts(text):

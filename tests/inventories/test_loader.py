@@ -60,6 +60,21 @@ def test_however_it_was_saved(tmp_path, encoding, newline):
     assert load_inventory(path) == parse_inventory(SAMPLE)
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
+@pytest.mark.parametrize("word", ["5€", "™", "½", "°C", "größe", "coding: cp1252 é"])
+def test_symbols_in_a_short_file_are_never_misread(tmp_path, word, encoding):
+    (path := tmp_path / "a.yaml").write_bytes(
+        f"provider: local\njob: {{command: ['{word}']}}".encode(encoding)
+    )
+    assert load_inventory(path).job.command == (word,)
+
+
+def test_a_binary_file_is_refused(tmp_path):
+    (path := tmp_path / "a.yaml").write_bytes(b"\x81\x8d\x90")
+    with pytest.raises(InventoryError, match="not a text file"):
+        load_inventory(path)
+
+
 @pytest.mark.parametrize(
     ("body", "expected"),
     [
@@ -76,7 +91,15 @@ def test_however_it_was_saved(tmp_path, encoding, newline):
         ("job:\n  launcher: mip", "f:3: job.launcher: 'mip' is not known. Did you mean 'mpi'?"),
         ("job:\n  command:\n  - a\n  - b: c", "f:5: job.command must be one piece of text"),
         ("job:\n  env:\n    A-B: c", "f:4: job.env.A-B: 'A-B' is not a variable name"),
-        ("job:\n  data: {../x: s3://b}", "is not a path inside the project"),
+        ("job:\n  data: {../x: s3://abc}", "is not a path inside the project"),
+        ("job:\n  storage: s3://b/runs", "f:3: job.storage: 'b' is not a bucket's name"),
+        ("job:\n  data:\n    x: oss://My_Data", "f:4: job.data.x: 'My_Data' is not a bucket's name"),
+        ("job:\n  storage: gs://results-/a", "f:3: job.storage: 'results-' is not a bucket's name"),
+        ("job:\n  storage: results/runs", "f:3: job.storage: 'results/runs' is not a bucket."),
+        ("hosts:\n- a\n- gpu1 slots=2", "f:4: hosts: 'gpu1 slots=2' is not an SSH destination"),
+        ("hosts: a,b", "f:2: hosts: 'a,b' is not an SSH destination"),
+        ("ssh:\n  jump: a,ssh b", "f:3: ssh.jump: 'ssh b' is not an SSH destination"),
+        ("machines:\n  regions: a, b", "f:3: machines.regions: 'a, b' is not one name"),
         ("job:\n  command: [a, !b]", "f:3: "),
         ("ssh: {allow_from: 10.0.0.1/8}", "is not an address or network"),
         ("hosts: [a]", "f:2: `hosts` lists machines that already exist. It needs `provider: ssh`"),
@@ -95,8 +118,8 @@ def test_mistakes_get_file_line_and_advice(body, expected):
 
 
 def test_a_host_named_twice_is_reported_where_it_is_repeated():
-    with pytest.raises(InventoryError, match=re.escape("f:5: `hosts` names 'a{b}' twice")):
-        parse_inventory("provider: ssh\nhosts:\n- a{b}\n- b\n- a{b}\n- c\n", "f")
+    with pytest.raises(InventoryError, match=re.escape("f:5: `hosts` names 'a{b}@h' twice")):
+        parse_inventory("provider: ssh\nhosts:\n- a{b}@h\n- b\n- a{b}@h\n- c\n", "f")
 
 
 def test_aliases_work_but_cannot_explode():
