@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import json
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from datetime import timedelta
 from typing import Any, Literal, get_origin
@@ -98,7 +98,8 @@ def _as_text(key: str, value: object) -> Any:
         return None
     if isinstance(value, Mapping):
         return {str(name): _as_text(key, item) for name, item in value.items()}
-    if isinstance(value, list | tuple):
+    is_array = hasattr(value, "ndim") and value.ndim > 0
+    if isinstance(value, Iterable) and (isinstance(value, list | tuple | range) or is_array):
         return [_as_text(key, item) for item in value]
     if isinstance(value, timedelta):
         return f"{value.total_seconds():f}s"

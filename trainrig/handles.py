@@ -14,6 +14,7 @@ from trainrig.errors import Unfetched
 from trainrig.events import Event, JobQueued, JobStarted
 from trainrig.inventories.durations import parse_duration
 from trainrig.inventories.errors import TrainrigError
+from trainrig.inventories.overrides import as_json
 from trainrig.jobs.spec import JobOptions
 from trainrig.provision import ledger
 from trainrig.provision.cluster import Cluster as ClusterRecord
@@ -271,7 +272,7 @@ class Cluster:
                 self._started.setdefault(run.id, run)
             self._context.emit(event)
 
-        return replace(self._context, emit=emit, hosts=host_names(hosts), overrides=overrides or {})
+        return replace(self._context, emit=emit, hosts=host_names(hosts), overrides=as_json(overrides or {}))
 
     def exec(self, command: str | Sequence[str], *, hosts: Sequence[str] = ()) -> list[ExecResult]:
         """One command on each host, in the project's copy and with its stack. A string goes to bash."""

@@ -3,6 +3,7 @@ import re
 from datetime import timedelta
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from trainrig.inventories.errors import InventoryError
@@ -27,7 +28,7 @@ def with_set(*texts, file=FILE):
         ("machines.count", "2"),
         ("machines.count", ""),
         ("machines.spot", "No"),
-        ("machines.regions", "[a, 'b c']"),
+        ("machines.security_groups", "[a, 'b c']"),
         ("machines.regions", "a"),
         ("machines.image", "null"),
         ("machines.image", "'null'"),
@@ -57,7 +58,7 @@ def test_a_variable_arrives_as_typed(text):
 def test_text_that_yaml_would_cut_or_refuse_stays_whole():
     assert with_set("ssh.proxy_command=nc %h: %p #1").ssh.proxy_command == "nc %h: %p #1"
     assert with_set("job.command='a b.py' --x").job.command == ("a b.py", "--x")
-    assert with_set("job.data.sets/v1.2=s3://b/c").job.data == {"sets/v1.2": "s3://b/c"}
+    assert with_set("job.data.sets/v1.2=s3://sets/c").job.data == {"sets/v1.2": "s3://sets/c"}
 
 
 def test_other_values_stay_unless_they_are_the_alternative():
@@ -78,8 +79,10 @@ def test_python_values(tmp_path):
         "limits.lifetime": timedelta(hours=2),
         "job.command": ("python", Path("a/b.py"), 0.1),
         "job.env.A": None,
+        "machines.regions": np.array(["eu-west-1", "eu-west-2"]),
     }
     inventory = load_inventory(path, overrides)
+    assert inventory.machines.regions == ("eu-west-1", "eu-west-2")
     assert (inventory.machines.count, inventory.machines.spot, inventory.limits.lifetime) == (2, False, 7200)
     assert (inventory.job.command, inventory.job.env) == (("python", "a/b.py", "0.1"), {})
     assert load_inventory(path, json.loads(json.dumps(as_json(overrides)))) == inventory

@@ -33,6 +33,23 @@ def script(rig, text):
     return rig("drive.py", program=sys.executable)
 
 
+def test_numpys_numbers_serve_wherever_pythons_do(rig):
+    rig.inventory()
+    script(
+        rig,
+        """
+        import numpy as np
+
+        overrides = {"job.env.SEED": np.int64(3), "job.env": {"RATE": np.float32(0.1)}}
+        with trainrig.up("inventories/local.yaml", overrides={"machines.count": np.int64(1)}) as cluster:
+            command = ["sh", "-c", "echo $SEED $RATE {x}"]
+            assert cluster.train(command, overrides=overrides, params={"x": np.int8(5)}).log() == "3 0.1 5\\n"
+            grid = cluster.train_grid({"x": np.arange(1)}, command, overrides=overrides)
+            assert [run.log() for run in grid] == ["3 0.1 0\\n"]
+        """,
+    )
+
+
 def test_up_train_connect_and_down_print_nothing_in_a_project_with_our_package_names(rig):
     for name in ("remote.py", "images/__init__.py", "provision.py", "secrets.py"):
         rig.write(name, "WHOSE = 'mine'\n")

@@ -111,6 +111,15 @@ def test_every_task_is_listed_with_a_description(rig):
     for name, task in ns.tasks.items():
         assert f"  {name} " in listing
         assert all(argument.help for argument in task.get_arguments())
+        assert "yes" in [argument.name for argument in task.get_arguments()]
+
+
+def test_a_task_that_asks_nothing_takes_yes(rig):
+    rig.inventory()
+    rig("up")
+    rig("train", "--detach", *rig.waiting_job())
+    rig("stop", "--yes", code=None)
+    assert rig.record["status"] == "stopped"
 
 
 def test_init_writes_a_working_project_and_overwrites_nothing(rig):

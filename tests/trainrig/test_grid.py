@@ -50,8 +50,31 @@ def test_values_stay_text():
 
 
 @pytest.mark.parametrize(
+    ("text", "values"),
+    [
+        ("[64,64],[128,128]", ["[64,64]", "[128,128]"]),
+        ("[[1,2],[3]],(3,3),Adam(0.1,b=2)", ["[[1,2],[3]]", "(3,3)", "Adam(0.1,b=2)"]),
+        ('{"a": "],", "b": 2},{}', ['{"a": "],", "b": 2}', "{}"]),
+        ('"a,b",c', ["a,b", "c"]),
+        ("'a,b','c'", ["a,b", "c"]),
+        ('"a","b"', ['"a"', '"b"']),
+        ("""it's,Ann's,5",a)""", ["it's", "Ann's", '5"', "a)"]),
+        ("'range(4)',':('", ["range(4)", ":("]),
+    ],
+)
+def test_a_comma_in_brackets_or_quotes_belongs_to_the_value(text, values):
+    assert parse_grid([f"x={text}"]) == {"x": values}
+
+
+@pytest.mark.parametrize(
     ("flags", "message"),
     [
+        (["lr=range(1,4)"], "List the values"),
+        (["lr=0,choice(1,2)"], "List the values"),
+        (["lr=np.logspace(-4,-1,4)"], "List the values"),
+        (["lr={1..4}"], "List the values"),
+        (["lr=[1,2"], "bracket that is not closed"),
+        (['lr="a,b'], "quote that is not closed"),
         (["lr"], "lacks a value"),
         (["lr=1,,2"], "lacks a value"),
         (["lr=1", "lr=2"], "twice"),

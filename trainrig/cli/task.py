@@ -81,8 +81,10 @@ class RigTask(Task):  # type: ignore[misc]
         self._own, self._takes_command = [parameter.name for parameter in own], takes_command
         added = _OVERRIDES if "inventory" in self._own else ()
         keyword = inspect.Parameter.KEYWORD_ONLY
+        # Every task takes --yes, so that a script can pass it to all of them.
+        yes = [] if "yes" in self._own else [inspect.Parameter("yes", keyword, default=False)]
         self._signature = inspect.Signature(
-            [*own, *(inspect.Parameter(n, keyword, default=None) for n in added)]
+            [*own, *(inspect.Parameter(n, keyword, default=None) for n in added), *yes]
         )
         self._described = {name: (flags.get(name) or _HELP[name]) for name in self._signature.parameters}
         optional = ["hosts"] if "hosts" in self._own else []
@@ -118,7 +120,7 @@ class RigTask(Task):  # type: ignore[misc]
     def __call__(self, context: Any, *arguments: Any, **flags: Any) -> None:
         flags = {**dict(zip(self._own, arguments, strict=False)), **flags}
         line = replace(self.line, hosts=flags.get("hosts") or self.line.hosts)
-        own = {name: value for name, value in flags.items() if name not in _OVERRIDES}
+        own = {name: value for name, value in flags.items() if name in (*self._own, "command")}
         if self._takes_command:
             own.setdefault("command", line.command)
         if line.dry:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from trainrig.formats import counted
@@ -23,7 +23,7 @@ def as_flag(devices: Devices | None) -> str | None:
     """A count is "2". Card numbers are "0,2", or "2," for one."""
     if devices is None:
         return None
-    if not isinstance(devices, int | str):
+    if isinstance(devices, Iterable) and not isinstance(devices, str):
         devices = "".join(f"{number}," for number in devices)
     text = str(devices).replace(" ", "").lower()
     if not re.fullmatch(rf"{ALL}|[0-9]+(,[0-9]+)*,?", text):

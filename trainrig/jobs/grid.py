@@ -6,13 +6,14 @@ import itertools
 import math
 import re
 import shutil
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence, Sized
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from trainrig.context import Context
 from trainrig.inventories.errors import TrainrigError
 from trainrig.inventories.schema import Inventory
+from trainrig.jobs.grid_values import split_values
 from trainrig.jobs.spec import PARAMETER_NAME, JobOptions, JobSpec, fill, new_spec, resumed_spec, save_spec
 from trainrig.results.code import save_code
 from trainrig.results.record import RunRecord, Status
@@ -33,13 +34,9 @@ class Trial:
 
 
 def parse_grid(flags: Iterable[str]) -> dict[str, list[str]]:
-    r"""From NAME=VALUE,VALUE. `\,` is a comma within a value, and nothing else is special."""
     grid: dict[str, list[str]] = {}
     for flag in flags:
-        name, _, text = flag.partition("=")
-        values = [value.replace(r"\,", ",") for value in re.split(r"(?<!\\),", text)]
-        if not all(values):
-            raise TrainrigError(f"--grid {flag} lacks a value.", "Write it like --grid lr=0.1,0.01")
+        name, values = flag.partition("=")[0], split_values(flag)
         if name in grid:
             raise TrainrigError(f"--grid names '{name}' twice.", "Give all its values at once.")
         grid[name] = values
@@ -51,7 +48,7 @@ def combinations(grid: Values) -> tuple[dict[str, str], ...]:
     for name, values in grid.items():
         if not re.fullmatch(PARAMETER_NAME, name):
             raise TrainrigError(f"'{name}' cannot name a grid's values.", "Use letters, digits and _ . -")
-        if isinstance(values, str) or not len(values):
+        if isinstance(values, str) or not isinstance(values, Sized) or not len(values):
             raise TrainrigError(f"The grid needs a list of values for '{name}'.")
     if not grid:
         raise TrainrigError("The grid is empty.")
