@@ -16,6 +16,8 @@ class Release:
     companions: tuple[str, ...]
     libtpu: str | None = None
     """The libtpu that this release of `tensorflow-tpu` loads."""
+    is_locked: bool = True
+    """False for a later patch release, which starts from the lock of its series."""
 
     @property
     def series(self) -> str:

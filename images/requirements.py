@@ -1,8 +1,18 @@
 """Reads requirements far enough to choose a stack that fits them. Resolving them is left to uv.
 
-Lines that start with `#:` are directives, which carry what the project's packaging files say: `python RANGE`,
-`env NAME VALUE` for builds, and `digest HEX` of the files whose change needs a new install. A line that was
-taken from such a file ends in `#: at FILE:LINE`.
+Lines that start with `#:` are directives, which carry what the project's other files say:
+
+- `needs REQUIREMENT`: a dependency that uv will find by itself, in a package or a `source`.
+- `source FILE`, `uv FLAG...`: a file of the project for uv to read, and how.
+- `project JSON`: the tables of a pyproject.toml to install.
+- `from REQUIREMENT MARKER INDEX`: only this index may serve the requirement.
+- `override LINE`: replaces what packages declare for the same package.
+- `strategy NAME`, `own-index`: how indexes are searched, and that no mirror replaces the default one.
+- `python RANGE`, `only MARKER`: the Pythons and machines that the project allows.
+- `build PACKAGE NAME VALUE`: a variable for the build of one package.
+- `digest HEX`: stands for the files whose change needs a new install.
+
+A line that was taken from such a file ends in `#: at FILE:LINE`.
 """
 
 from __future__ import annotations
@@ -25,6 +35,10 @@ FRAMEWORKS = {
 """Each with well-known packages that bring it along."""
 
 PLACE = "  #: at "
+NEEDS = "#: needs "
+PYPI_VARIABLE = "TRAINRIG_PYPI"
+"""Holds the address of PyPI or its mirror, for a line that ranks it among other indexes."""
+LOCK_FILE = re.compile(r"uv\.lock|poetry\.lock|pylock\.([^./]+\.)?toml|.+\.py\.lock")
 _LOGICAL_LINE = re.compile(r"^(?:[^#\n]*\\\n)*.*\n?", re.M)
 _NAMED = re.compile(r"([A-Za-z0-9][\w.-]*)\s*(?:\[[^\]]*\])?\s*(?:\(?([<>=!~][\w\s.,*+<>=!~-]*)\)?$|@|$)")
 _PATH = re.compile(
@@ -35,6 +49,10 @@ _PATH = re.compile(
 
 def canonical(name: str) -> str:
     return re.sub(r"[-_.]+", "-", name).lower()
+
+
+def is_pypi(url: str) -> bool:
+    return bool(re.fullmatch(r"https://pypi\.(python\.)?org/simple/?", url))
 
 
 @dataclass(frozen=True)
@@ -54,7 +72,17 @@ class Line:
     @cached_property
     def text(self) -> str:
         """Without comment and hashes."""
-        return re.sub(r"(^|\s)#.*", "", self.raw.partition(" --hash")[0].replace("\\\n", " ")).strip()
+        text = self.raw.removeprefix(NEEDS).partition(" --hash")[0].replace("\\\n", " ")
+        return re.sub(r"(^|\s)#.*", "", text).strip()
+
+    @property
+    def is_note(self) -> bool:
+        """Whether the line only tells of a dependency that uv finds by itself."""
+        return self.raw.startswith(NEEDS)
+
+    @property
+    def is_locked(self) -> bool:
+        return bool(LOCK_FILE.fullmatch(self.place.rpartition(":")[0].rpartition("/")[2]))
 
     @property
     def marker(self) -> str:
@@ -115,7 +143,7 @@ class Constraint:
         from packaging.specifiers import InvalidSpecifier, SpecifierSet
 
         try:
-            return version in SpecifierSet(self.specifier)
+            return SpecifierSet(self.specifier).contains(version, prereleases=True)
         except InvalidSpecifier:
             raise StackError(
                 f"{self.place}: '{self.specifier}' is not a version range.",
@@ -161,7 +189,7 @@ def directive(*words: str) -> str:
 def directives(requirements: Mapping[str, str], kind: str) -> Iterator[tuple[list[str], str]]:
     """The words and the place of each."""
     for line in lines(requirements):
-        if line.raw.startswith(f"#: {kind} "):
+        if line.raw.startswith("#: ") and line.raw.split()[1:2] == [kind]:
             yield shlex.split(line.raw.partition(PLACE)[0])[2:], line.place
 
 
@@ -195,6 +223,17 @@ def refuse_conflicts(
         )
 
 
+def refuse_other_platforms(requirements: Mapping[str, str], target: Target, python: str) -> None:
+    """Every line of a lock for other machines has a marker, so nothing would be installed."""
+    for (marker,), place in directives(requirements, "only"):
+        if not Line(f"all ; {marker}", place).applies(target, python):
+            host = f"{' '.join(target.platform)} with Python {python}"
+            raise StackError(
+                f"{place} is only for {marker}, and the host is {host}.",
+                "Add that to the lock's `environments`, and lock again.",
+            )
+
+
 def python_objection(requirements: Mapping[str, str], target: Target, python: str) -> str | None:
     """Why the project cannot use this Python, if it cannot."""
     for (wanted,), place in directives(requirements, "python"):
@@ -217,18 +256,3 @@ def frameworks(requirements: Mapping[str, str]) -> tuple[str, ...]:
 def uses_project_files(requirements: Mapping[str, str], editable: bool = True) -> bool:
     """Whether a line installs from the project's own folder. Lines with `-e` count only if `editable`."""
     return any(line.local and (editable or not line.local.editable) for line in lines(requirements))
-
-
-def is_converted(path: str) -> bool:
-    """Whether the text under this name was made from a file of another format."""
-    return path.rpartition("/")[2] in ("pyproject.toml", "uv.lock")
-
-
-def file_name(path: str) -> str:
-    """uv tells a file's format by its name."""
-    return f"{path}.txt" if is_converted(path) else path
-
-
-def index_strategy(requirements: Mapping[str, str]) -> str:
-    """pip weighs all indexes together. A pyproject.toml keeps uv's rule: the first that has the package."""
-    return "first-index" if next(iter(requirements)).endswith("pyproject.toml") else "unsafe-best-match"

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import re
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 
 from trainrig.images import matrix
@@ -19,6 +20,7 @@ from trainrig.images.requirements import (
     lines,
     python_objection,
     refuse_conflicts,
+    refuse_other_platforms,
     rewrite,
 )
 from trainrig.images.target import Target
@@ -133,6 +135,7 @@ def select(inventory: Inventory, target: Target, requirements: Mapping[str, str]
     )
     _check_platform(selection)
     selection = replace(selection, requirements=_without_locked_cuda(requirements, selection.pins))
+    refuse_other_platforms(requirements, target, selection.python)
     refuse_conflicts(selection.requirements, selection.pins, target, selection.python)
     return selection
 
@@ -141,8 +144,9 @@ def _without_locked_cuda(requirements: Mapping[str, str], pins: Mapping[str, str
     """A lock file cannot know the card, and has no line that its user could remove."""
 
     def drop(line: Line) -> str | None:
-        is_cuda = line.package in pins and line.text.startswith("nvidia-")
-        return "" if is_cuda and "uv.lock:" in line.place else None
+        name = Line(line.raw.removeprefix("#: from ").partition(" ")[0], line.place).package or ""
+        is_cuda = name in pins and name.startswith("nvidia-")
+        return "" if is_cuda and line.is_locked else None
 
     return rewrite(requirements, drop)
 
@@ -202,14 +206,14 @@ def _release(
     if wanted == "none":
         return None
     on_tpu = accelerator is not None and accelerator.kind == "tpu"
-    fitting = matrix.TPU_RELEASES if on_tpu else matrix.RELEASES
+    fitting = matrix.TPU_RELEASES if on_tpu else tuple(_with_patches(requirements))
+
+    def objection(release: matrix.Release) -> Constraint | None:
+        python = _python(request, target, release, requirements)
+        asked = (c for c in constraints(requirements, target, python) if c.package in TENSORFLOW_PACKAGES)
+        return next((limit for limit in asked if not limit.allows(release.version)), None)
+
     if not wanted:
-
-        def objection(release: matrix.Release) -> Constraint | None:
-            python = _python(request, target, release, requirements)
-            asked = (c for c in constraints(requirements, target, python) if c.package in TENSORFLOW_PACKAGES)
-            return next((limit for limit in asked if not limit.allows(release.version)), None)
-
         if on_tpu and (limit := objection(fitting[0])):
             raise StackError(
                 f"{limit.place} asks for {limit.package}{limit.specifier}, but TPUs run only "
@@ -218,9 +222,8 @@ def _release(
             )
         usable = (each for each in fitting if _pythons(request, target, each, requirements))
         return next((release for release in usable if not objection(release)), fitting[0])
-    for release in fitting:
-        if wanted in (release.series, release.version):
-            return release
+    if named := [release for release in fitting if wanted in (release.series, release.version)]:
+        return next((release for release in named if not objection(release)), named[0])
     nearest = min(fitting, key=lambda release: _distance(wanted, release))
     offered = ", ".join(release.version for release in fitting)
     reason = (
@@ -232,6 +235,16 @@ def _release(
         f"`stack.tensorflow` is {request.tensorflow}, but {reason}",
         f'The nearest fit is `tensorflow: "{nearest.series}"`.',
     )
+
+
+def _with_patches(requirements: Mapping[str, str]) -> Iterator[matrix.Release]:
+    """Yields each release, and after it the other patch releases of its series that the requirements name."""
+    asked = " ".join(line.specifier for line in lines(requirements) if line.package in TENSORFLOW_PACKAGES)
+    for release in matrix.RELEASES:
+        yield release
+        named = re.findall(rf"[=>~]= *({re.escape(release.series)}\.\d+)(?![\w.+])", asked)
+        for version in sorted(set(named) - {release.version}):
+            yield replace(release, version=version, is_locked=False)
 
 
 def _distance(wanted: str, release: matrix.Release) -> int:
@@ -278,7 +291,9 @@ def _python(
     offer = f"{f'TensorFlow {release.version}' if release else 'trainrig'} runs on {', '.join(supported)}"
     if not request.python:
         objection = python_objection(requirements, target, supported[-1])
-        raise StackError(f"{objection}, but {offer}.", "Allow one of those.")
+        raise StackError(
+            f"{objection}, but {offer}.", "Allow one of those. `stack.python` replaces a .python-version."
+        )
     objection = (
         python_objection(requirements, target, request.python) if request.python in supported else offer
     )

@@ -8,14 +8,9 @@ from dataclasses import replace
 from trainrig.images import identity, matrix
 from trainrig.images.locks import read_lock
 from trainrig.images.rendering import Verbatim, render
-from trainrig.images.requirements import (
-    TENSORFLOW_PACKAGES,
-    directives,
-    file_name,
-    index_strategy,
-    uses_project_files,
-)
+from trainrig.images.requirements import PYPI_VARIABLE, TENSORFLOW_PACKAGES, uses_project_files
 from trainrig.images.selection import Selection
+from trainrig.images.uv_inputs import uv_inputs
 from trainrig.inventories.schema import Mirrors
 from trainrig.inventories.vocabulary import Step
 
@@ -138,7 +133,6 @@ def _requirements_step(
         build_cache=f"resolved/{identity.environment_key(selection)}",
         secrets=[name for name in secrets if any(name in text for text in selection.requirements.values())],
         copies_project_files=uses_project_files(selection.requirements, editable=False),
-        build_variables=[words for words, _ in directives(selection.requirements, "env")],
-        index_strategy=index_strategy(selection.requirements),
-        file_name=file_name,
+        inputs=uv_inputs(selection.requirements),
+        pypi_variable=PYPI_VARIABLE,
     )

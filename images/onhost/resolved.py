@@ -54,19 +54,31 @@ def _commits(folder: str) -> dict[str, str]:
     return commits
 
 
+def _other_commits(folder: str) -> list[str]:
+    """Requirements for the git packages that uv found by itself, as in `tool.uv.sources`."""
+    named = {_repository(_split_revision(address)[0]) for address in _commits(folder)}
+    found = []
+    for package in metadata.distributions():
+        origin = _origin(package)
+        if "vcs_info" in origin and _repository(origin["url"]) not in named:
+            inside = f"#subdirectory={origin['subdirectory']}" if origin.get("subdirectory") else ""
+            found.append(f"{package.name} @ git+{origin['url']}@{origin['vcs_info']['commit_id']}{inside}")
+    return sorted(found)
+
+
 def record(destination: str, folder: str) -> None:
     versions = {package.name: package.version for package in metadata.distributions() if not _origin(package)}
     partial = Path(folder).with_name("resolved.json")
-    partial.write_text(
-        json.dumps({"versions": versions, "commits": _commits(folder)}, indent=1, sort_keys=True)
-    )
+    resolved = {"versions": versions, "commits": _commits(folder), "overrides": _other_commits(folder)}
+    partial.write_text(json.dumps(resolved, indent=1, sort_keys=True))
     Path(destination).parent.mkdir(parents=True, exist_ok=True)
     partial.replace(destination)
 
 
-def replay(source: str, folder: str) -> None:
-    """Prints the versions as constraints, and ties the git addresses in `folder` to their commits."""
+def replay(source: str, folder: str, overrides: str) -> None:
+    """Prints the versions, and ties git addresses to their commits: in `folder`, or else in `overrides`."""
     resolved = json.loads(Path(source).read_text())
+    Path(overrides).write_text("".join(f"{line}\n" for line in resolved.get("overrides", ())), "utf-8")
     for path, text in _texts(folder):
         pinned = GIT_ADDRESS.sub(lambda match: resolved["commits"].get(match[0], match[0]), text)
         path.write_text(pinned, "utf-8")

@@ -35,6 +35,12 @@ def test_an_older_release_installs_and_computes(sandbox, release):
     assert f":: TensorFlow {release.version} ran a convolution" in outcome.output
 
 
+def test_a_patch_release_that_the_requirements_pin_installs_and_computes(sandbox):
+    stack = stack_for(this_machine(), "tensorflow==2.22.1\n")
+    assert install_afresh(sandbox, stack).status == "changed"
+    assert ":: TensorFlow 2.22.1 ran a convolution" in sandbox.bash(step_of(stack, "verify").script).output
+
+
 def test_a_library_that_wants_tensorflow_accepts_the_cpu_build(sandbox):
     write_wheel(sandbox.project / "wheels", "addon", VERSION, requires=["tensorflow>=2.16", "six<1.17"])
     stack = stack_for(this_machine(), f"{ADDON}tensorflow[and-cuda]\n")

@@ -119,6 +119,18 @@ def test_a_poetry_export_runs_with_its_package_in_src(rig):
     assert result(rig) == "1.16.0"
 
 
+def test_uv_run_runs_in_the_jobs_environment(rig):
+    write_wheel(rig.project / "wheels", "locked", "1.0")
+    settings = '[tool.uv]\nno-index = true\nfind-links = ["wheels"]\n'
+    rig.write(
+        "pyproject.toml", f'[project]\nname = "a"\nversion = "1"\ndependencies = ["locked"]\n{settings}'
+    )
+    rig.write("train.py", TRAIN.format(result="__import__('locked').__file__"))
+    init_without_tensorflow(rig)
+    rig("run", "--", "uv", "run", "train.py")
+    assert result(rig).startswith(str(rig.folder / "cache/environments"))
+
+
 def test_a_submodule_is_sent_and_ignored_data_is_explained(rig):
     (library := rig.folder / "library/data").mkdir(parents=True)
     (library / "labels.json").write_text("cat ")

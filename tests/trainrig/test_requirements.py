@@ -90,6 +90,16 @@ def test_markers_and_pyproject_choose_tensorflow_and_python(stack_of):
         chosen({"r.txt": "."}, python="3.10")
 
 
+def test_a_later_patch_release_is_taken_only_where_the_requirements_need_it(stack_of):
+    def chosen(line, **request):
+        return stack_of({"r.txt": line}, **request).versions["tensorflow"]
+
+    assert chosen("tensorflow==2.22.1") == chosen("tensorflow-cpu~=2.22.1", tensorflow="2.22") == "2.22.1"
+    assert chosen("tensorflow>=2.21.1") == chosen("tensorflow<=2.22.1") == "2.22.0"
+    with pytest.raises(StackError, match=r"asks for tensorflow==2.22.1, but this stack pins 2.22.0"):
+        chosen("tensorflow==2.22.1", tensorflow="2.22.0")
+
+
 def test_a_set_up_line_that_would_copy_the_code_is_pointed_out():
     lines = ["pip install .", "uv pip install -q '.[gpu]'", "pip install -e .", "pip install six==1.16.0"]
     assert [bool(list(describe_setup([line]))) for line in lines] == [True, True, False, False]

@@ -1,25 +1,27 @@
-"""What a project's packaging files say, as lines of a requirements file."""
+"""What a package's pyproject.toml, setup.cfg or setup.py declares, or a script's inline metadata.
+
+uv reads these files itself. They are read here to choose a stack that fits, and to find the project's own
+packages.
+"""
 
 from __future__ import annotations
 
-import hashlib
-import json
+import ast
+import configparser
 import posixpath
 import re
 import subprocess
-from collections.abc import Iterator
+import warnings
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from fnmatch import fnmatch
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
-from trainrig.images.requirements import PLACE, Line, canonical, directive
-from trainrig.inventories.encoding import decode_text
+from trainrig.cluster.project_files import ProjectFiles, parse_toml
+from trainrig.images.requirements import PLACE, Line, canonical, directive, split_lines
 from trainrig.inventories.errors import TrainrigError
-from trainrig.remote.agent.files import file_digest
-from trainrig.remote.sync.tree import FOLDER, Tree
 
 _BUILD_TOOLS = ("setuptools", "hatch", "poetry", "flit", "pdm", "uv", "maturin", "scikit-build", "meson")
 _BUILD_INPUT = re.compile(
@@ -28,48 +30,27 @@ _BUILD_INPUT = re.compile(
 )
 # The host has no .git, so plug-ins that read the version from it are told.
 _VERSION_VARIABLES = {
-    "setuptools[-_]scm|use_scm_version|hatch-vcs|flit[-_]scm": "SETUPTOOLS_SCM_PRETEND_VERSION_FOR_{name}",
+    "setuptools[-_]scm|use_scm_version|hatch-vcs|flit[-_]scm": "SETUPTOOLS_SCM_PRETEND_VERSION",
     "poetry-dynamic-versioning": "POETRY_DYNAMIC_VERSIONING_BYPASS",
     "uv-dynamic-versioning": "UV_DYNAMIC_VERSIONING_BYPASS",
     """source *= *["']scm""": "PDM_BUILD_SCM_VERSION",
 }
+_INLINE_METADATA = re.compile(r"^# /// script\n((?:#(?: .*)?\n)+)# ///$", re.M)
 
 
-@dataclass(frozen=True)
-class ProjectFiles:
-    """The project as it is sent, which for a resumed run is its snapshot."""
-
-    root: Path
-    code: Tree
-
-    def source(self, path: str) -> Path:
-        file = self.code.files.get(path)
-        return Path(file.source) if file and file.link is None else self.root / path
-
-    def read(self, path: str) -> str:
-        """Clean text, however it was saved."""
-        try:
-            text = decode_text(self.source(path).read_bytes())
-        except (OSError, UnicodeDecodeError) as error:
-            cause = error.strerror if isinstance(error, OSError) else "it is not text"
-            raise TrainrigError(
-                f"Cannot read {self.root / path}: {cause}.", "Check `stack.requirements`."
-            ) from None
-        return "".join(f"{line}\n" for line in text.splitlines())
-
-    def digest(self, paths: list[str], *more: object) -> str:
-        files = [self.code.files[path] for path in sorted(paths)]
-        parts = [(file.path, file.link or file.stat == FOLDER or file_digest(file.source)) for file in files]
-        text = json.dumps([parts, more], sort_keys=True, default=str)
-        return directive("digest", hashlib.sha256(text.encode()).hexdigest()[:16])
+def extras_of(text: str) -> list[str]:
+    """Returns the names in the first pair of brackets, as in `name[a,b]`."""
+    found = re.match(r"[^\[;@]*\[([^\]]*)\]", text)
+    return [canonical(name) for name in re.findall(r"[\w.-]+", found[1])] if found else []
 
 
 @dataclass(frozen=True)
 class Package:
-    """A folder of the project with a pyproject.toml or a setup.py."""
+    """A folder of the project with packaging files."""
 
     files: ProjectFiles
     folder: str
+    manifest: str = "pyproject.toml"
 
     def path(self, name: str) -> str:
         return posixpath.normpath(posixpath.join(self.folder, name))
@@ -79,18 +60,24 @@ class Package:
 
     @cached_property
     def toml(self) -> dict[str, Any]:
-        import tomli
-
-        try:
-            return tomli.loads(self.text("pyproject.toml"))
-        except tomli.TOMLDecodeError as error:
-            raise TrainrigError(f"{self.path('pyproject.toml')} is not valid TOML: {error}.") from None
+        return parse_toml(self.text(self.manifest), self.path(self.manifest))
 
     def get(self, *keys: str) -> Any:
         value: Any = self.toml
         for key in keys:
             value = value.get(key) if isinstance(value, dict) else None
         return value
+
+    def named(self, *keys: str) -> dict[str, Any]:
+        """Returns a table whose keys are the names of packages, extras or groups, in their canonical form."""
+        return {canonical(name): value for name, value in (self.get(*keys) or {}).items()}
+
+    @cached_property
+    def uv_settings(self) -> dict[str, Any]:
+        """Those of the project's top folder, which may be the workspace, apply unless it has its own."""
+        above = Package(self.files, ".").uv_settings if self.folder != "." else {}
+        own = parse_toml(self.text("uv.toml"), self.path("uv.toml"))
+        return {**above, **(self.get("tool", "uv") or {}), **own}
 
     @cached_property
     def name(self) -> str:
@@ -99,95 +86,166 @@ class Package:
         found = re.search(r"""\bname *= *["']?([\w.-]+)""", self.text("setup.cfg") + self.text("setup.py"))
         return canonical(found[1]) if found else ""
 
+    @cached_property
+    def uses_poetry(self) -> bool:
+        """A project that has moved to uv may still have Poetry as its build backend."""
+        has_tables = self.get("tool", "poetry") is not None and self.get("tool", "uv") is None
+        return self.path("uv.lock") not in self.files and (
+            has_tables or self.path("poetry.lock") in self.files
+        )
+
     @property
     def is_installable(self) -> bool:
         """Otherwise the file only lists dependencies, as for a folder of scripts."""
         if False in (self.get("tool", "uv", "package"), self.get("tool", "poetry", "package-mode")):
             return False
-        in_src = any(fnmatch(path, "src/*/__init__.py") for path in self._contents())
-        return bool(self.get("build-system") or self.text("setup.py") or (self.get("project") and in_src))
+        if self.uses_poetry and "poetry" in (self.get("build-system", "build-backend") or "poetry"):
+            module = re.compile(rf"(src/)?{self.name.replace('-', '[_/]')}(\.py|/.+)", re.I)
+            has_code = self.get("tool", "poetry", "packages") or any(map(module.fullmatch, self.contents()))
+            return bool(has_code and self.get("build-system"))
+        in_src = any(fnmatch(path, "src/*/__init__.py") for path in self.contents())
+        builds = self.get("build-system") or self.text("setup.py") or self.get("tool", "uv", "package")
+        return bool(builds or (self.get("project") and in_src))
 
     @property
     def can_be_editable(self) -> bool:
         """A build backend of the project's own may know nothing of editable installs."""
         return not self.get("build-system", "backend-path")
 
+    @cached_property
+    def extras(self) -> dict[str, list[str]]:
+        return self.named("project", "optional-dependencies") or self._setuptools[1]
+
+    @cached_property
+    def groups(self) -> dict[str, list[Any]]:
+        groups = self.named("dependency-groups")
+        if older := self.get("tool", "uv", "dev-dependencies"):
+            groups["dev"] = [*groups.get("dev", ()), *older]
+        return groups
+
     def python_range(self) -> Iterator[str]:
         if wanted := self.get("project", "requires-python"):
-            yield directive("python", wanted) + self._place("requires-python")
+            yield directive("python", wanted) + self.place("requires-python")
+        elif wanted := self._setuptools[2]:
+            yield directive("python", wanted) + self.place(wanted)
+
+    def settings_digest(self, inputs: Sequence[str] = ()) -> str:
+        """Changes with the tables that installers read, and with the files in `inputs`."""
+        tools = {k: v for k, v in (self.get("tool") or {}).items() if k.startswith(_BUILD_TOOLS)}
+        tables = [self.get(name) for name in ("project", "build-system", "dependency-groups")]
+        return self.files.digest(list(map(self.path, inputs)), tables, tools, self.uv_settings)
 
     def build_directives(self) -> Iterator[str]:
         """An edit to the code changes none of these, unless the code is compiled or copied."""
-        tools = {k: v for k, v in (self.get("tool") or {}).items() if k.startswith(_BUILD_TOOLS)}
-        inputs = [path for path in self._contents() if _BUILD_INPUT.match(path) or not self.can_be_editable]
-        yield self.files.digest(
-            list(map(self.path, inputs)), self.get("project"), self.get("build-system"), tools
+        yield self.settings_digest(
+            [path for path in self.contents() if _BUILD_INPUT.match(path) or not self.can_be_editable]
         )
         text = "".join(map(self.text, ("pyproject.toml", "setup.py", "setup.cfg")))
         for sign, variable in _VERSION_VARIABLES.items():
-            if re.search(sign, text):
-                name = variable.format(name=self.name.upper().replace("-", "_"))
-                yield directive("env", name, self._tagged_version())
+            if self.name and re.search(sign, text):
+                yield directive("build", self.name, variable, self._tagged_version())
 
-    def dependencies(self, extras: str = "") -> Iterator[Line]:
-        """Those that are written out, each with the source that `tool.uv.sources` gives it."""
-        wanted, seen = [None, *re.findall(r"[\w.-]+", extras)], set()
-        optional = {canonical(k): v for k, v in (self.get("project", "optional-dependencies") or {}).items()}
-        while wanted:
-            if (extra := wanted.pop(0)) in seen:
+    def dependencies(self, extras: Sequence[str] = (), groups: Sequence[str] = ()) -> Iterator[Line]:
+        """Yields those that are written out. One that `tool.uv.sources` finds in the project is a path."""
+        pending = [("", ""), *(("extra", name) for name in extras), *(("group", name) for name in groups)]
+        seen = set()
+        while pending:
+            if (part := pending.pop(0)) in seen:
                 continue
-            seen.add(extra)
-            texts = optional.get(canonical(extra)) if extra else self.get("project", "dependencies")
-            for text in texts or ():
-                line = Line(re.sub(r"\{root:uri\}|file:///\$\{PROJECT_ROOT\}", f"./{self.folder}", text), "")
-                named_extras = "".join(re.findall(r"^[\w.\s-]+(\[[^\]]*\])", text))
-                if line.package == self.name:
-                    wanted += re.findall(r"[\w.-]+", named_extras)
+            seen.add(part)
+            for entry in self._listed(*part):
+                if isinstance(entry, dict):
+                    pending.append(("group", canonical(entry.get("include-group", ""))))
                     continue
-                place = self._place(text)
-                for sourced in self._with_sources(line, named_extras):
-                    yield Line(sourced + place, place.removeprefix(PLACE))
+                line = Line(re.sub(r"\{root:uri\}|file:///\$\{PROJECT_ROOT\}", f"./{self.folder}", entry), "")
+                if line.package == self.name:
+                    pending += [("extra", name) for name in extras_of(entry)]
+                    continue
+                place = self.place(entry)
+                for text in self._own_sources(line, part) or [line.text]:
+                    yield Line(text + place, place.removeprefix(PLACE))
 
-    def _with_sources(self, line: Line, extras: str) -> Iterator[str]:
-        owners = (self, Package(self.files, "."))
-        for owner in owners:
-            for name, sources in (owner.get("tool", "uv", "sources") or {}).items():
-                if canonical(name) == line.package:
-                    for source in sources if isinstance(sources, list) else [sources]:
-                        yield from owner._from_source(line, extras, source)
-                    return
-        yield line.text
-
-    def _from_source(self, line: Line, extras: str, source: dict[str, Any]) -> Iterator[str]:
-        markers = " and ".join(f"({marker})" for marker in (line.marker, source.get("marker")) if marker)
-        only = f" ; {markers}" if markers else ""
-        if "path" in source:
-            yield f"./{self.path(source['path'])}{extras}{only}"
-        elif source.get("workspace"):
-            folders = (posixpath.dirname(p) for p in self.files.code.files if p.endswith("pyproject.toml"))
-            members = (Package(self.files, folder or ".") for folder in folders)
-            yield from (f"./{each.folder}{extras}{only}" for each in members if each.name == line.package)
-        elif "git" in source or "url" in source:
-            url = source.get("url") or f"git+{source['git'].removeprefix('git+')}"
-            url += "".join(f"@{source[key]}" for key in ("rev", "tag", "branch") if key in source)
-            url += f"#subdirectory={source['subdirectory']}" if "subdirectory" in source else ""
-            yield f"{line.package}{extras} @ {url}{only}"
-        else:
-            indexes = self.get("tool", "uv", "index") or ()
-            yield from (
-                f"--extra-index-url {i['url']}" for i in indexes if i.get("name") == source.get("index")
+    def _listed(self, kind: str, name: str) -> list[Any]:
+        if kind:
+            return (self.extras if kind == "extra" else self.groups).get(name, [])
+        listed = self.get("project", "dependencies") or self._setuptools[0]
+        if not isinstance(listed, list) or not all(isinstance(entry, str) for entry in listed):
+            raise TrainrigError(
+                f"{self.path(self.manifest)}: `dependencies` is not a list of requirements.",
+                'Write it like dependencies = ["numpy>=2"]',
             )
-            yield line.text
+        return listed
 
-    def _contents(self) -> list[str]:
+    def _own_sources(self, line: Line, part: tuple[str, str]) -> list[str]:
+        """Returns a line for each source of the package that is a path or a member of the workspace."""
+        owners = (self, Package(self.files, "."))
+        owner = next((each for each in owners if line.package in each.named("tool", "uv", "sources")), None)
+        sources = owner.named("tool", "uv", "sources")[line.package or ""] if owner else []
+        extras, texts = f"[{','.join(names)}]" if (names := extras_of(line.text)) else "", []
+        for source in sources if isinstance(sources, list) else [sources]:
+            if any((kind, canonical(source[kind])) != part for kind in ("extra", "group") if kind in source):
+                continue
+            paths = [owner.path(source["path"])] if owner and "path" in source else []
+            if source.get("workspace"):
+                folders = (
+                    posixpath.dirname(p) for p in self.files.code.files if p.endswith("pyproject.toml")
+                )
+                members = (Package(self.files, folder or ".") for folder in folders)
+                paths = [member.folder for member in members if member.name == line.package]
+            markers = " and ".join(f"({marker})" for marker in (line.marker, source.get("marker")) if marker)
+            texts += [f"{posixpath.join('.', path)}{extras}{markers and f' ; {markers}'}" for path in paths]
+        return texts
+
+    @cached_property
+    def _setuptools(self) -> tuple[list[str], dict[str, list[str]], str]:
+        """Dependencies, extras and range of Pythons, as far as they can be read without a build."""
+        config = configparser.ConfigParser(interpolation=None)
+        values: dict[str, Any] = {}
+        with suppress(configparser.Error, SyntaxError), warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            config.read_string(self.text("setup.cfg"))
+            if "options" in config:
+                values.update(config["options"])
+            if "options.extras_require" in config:
+                values["extras_require"] = dict(config["options.extras_require"])
+            for node in ast.walk(ast.parse(self.text("setup.py"))):
+                if isinstance(node, ast.keyword) and node.arg:
+                    with suppress(ValueError, TypeError):
+                        values[node.arg] = ast.literal_eval(node.value)
+        if named := self.get("tool", "setuptools", "dynamic", "dependencies", "file"):
+            values["install_requires"] = f"file: {named if isinstance(named, str) else ','.join(named)}"
+
+        def listed(value: str | Sequence[str]) -> list[str]:
+            text = value if isinstance(value, str) else "\n".join(value)
+            if text.startswith("file:"):
+                text = "".join(self.text(name.strip()) for name in text.removeprefix("file:").split(","))
+            return [line.text for line in split_lines("", text) if line.text]
+
+        extras = {
+            canonical(name): listed(value) for name, value in (values.get("extras_require") or {}).items()
+        }
+        return listed(values.get("install_requires") or ""), extras, values.get("python_requires", "")
+
+    def contents(self) -> list[str]:
         prefix = "" if self.folder == "." else f"{self.folder}/"
         return [path.removeprefix(prefix) for path in self.files.code.files if path.startswith(prefix)]
 
-    def _place(self, text: str) -> str:
-        rows = self.text("pyproject.toml").replace("\\", "").splitlines()
-        pattern = re.compile(rf"""^[^#]*["']{re.escape(text)}["']|^{re.escape(text)} *=""")
-        number = next((number for number, row in enumerate(rows, 1) if pattern.search(row)), 1)
-        return f"{PLACE}{self.path('pyproject.toml')}:{number}"
+    @cached_property
+    def _rows(self) -> list[tuple[str, str]]:
+        return [
+            (f"{self.path(name)}:{number}", row.removeprefix("# ") if name.endswith(".py") else row)
+            for name in (self.manifest, "setup.cfg", "setup.py")
+            for number, row in enumerate(self.text(name).replace("\\", "").splitlines(), 1)
+        ]
+
+    def place(self, text: str) -> str:
+        """Returns the comment that names the line on which `text` is a key, or else a value."""
+        word = re.escape(text)
+        for pattern in (rf"""^["']?{word}["']? *=""", rf"""^[^#]*["']{word}["']|(^|=)\s*{word}\s*$"""):
+            search = re.compile(pattern).search
+            if place := next((place for place, row in self._rows if search(row)), None):
+                return PLACE + place
+        return PLACE + (self._rows[0][0] if self._rows else self.path(self.manifest))
 
     def _tagged_version(self) -> str:
         """The last tag alone, so that a commit costs no new environment."""
@@ -199,3 +257,27 @@ class Package:
             ).stdout
         version = re.search(r"(\d+(\.\d+)*)((a|b|rc)\d+)?$", tag.strip())
         return f"{version[0] if version else 0}+snapshot"
+
+
+class Script(Package):
+    """A script, whose `# /// script` block stands for a pyproject.toml."""
+
+    uses_poetry = is_installable = False
+
+    def text(self, name: str) -> str:
+        return super().text(name) if name == self.manifest else ""
+
+    @cached_property
+    def toml(self) -> dict[str, Any]:
+        if not (block := _INLINE_METADATA.search(self.text(self.manifest))):
+            return {}
+        table = parse_toml(re.sub(r"(?m)^# ?", "", block[1]), f"The metadata in {self.path(self.manifest)}")
+        return {"project": {"dependencies": [], **table}, "tool": table.get("tool", {})}
+
+
+def package_at(files: ProjectFiles, path: str) -> Package:
+    """Returns the script at `path`, or the package to which the file at `path` belongs."""
+    folder, name = posixpath.split(path)
+    if (script := name.removesuffix(".lock")).endswith(".py") and name != "setup.py":
+        return Script(files, folder or ".", script)
+    return Package(files, folder or ".")

@@ -6,7 +6,7 @@ import os
 import posixpath
 import re
 from collections import Counter
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -44,6 +44,13 @@ def read_workspace(context: Context, inventory: Inventory, code: Tree | None = N
     code = code or list_project(context)
     requirements = read_requirements(inventory, context.project, code)
     return Workspace(_with_script_digests(inventory, code), code, requirements, secrets)
+
+
+def is_trainer(command: Sequence[str], workspace: Workspace) -> bool:
+    """`python -m trainer` is the user's own program when their project has one of that name."""
+    if tuple(command[1:3]) == ("-m", "trainer"):
+        return not {"trainer.py", "trainer/__main__.py"} & workspace.code.files.keys()
+    return tuple(command[:1]) == ("trainrig-trainer",)
 
 
 def is_too_wide(project: Path) -> bool:

@@ -8,8 +8,10 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from functools import partial
 
+from trainrig.cluster.job_checks import check_job
 from trainrig.cluster.secrets import secrets_in_shell, without_secrets
 from trainrig.cluster.workspace import Workspace, read_workspace
+from trainrig.cluster.workspace import is_trainer as is_trainer
 from trainrig.context import Context
 from trainrig.inventories.errors import TrainrigError, did_you_mean
 from trainrig.inventories.schema import Inventory
@@ -89,19 +91,14 @@ class JobSpec:
         return self.workspace.inventory
 
 
-def is_trainer(command: Sequence[str], workspace: Workspace) -> bool:
-    """`python -m trainer` is the user's own program when their project has one of that name."""
-    if tuple(command[1:3]) == ("-m", "trainer"):
-        return not {"trainer.py", "trainer/__main__.py"} & workspace.code.files.keys()
-    return tuple(command[:1]) == ("trainrig-trainer",)
-
-
 def new_spec(context: Context, inventory: Inventory, options: JobOptions) -> JobSpec:
     if not (command := options.command or inventory.job.command):
         raise TrainrigError("There is nothing to run.", "Set `job.command`, or give a command after `--`.")
     params = options.grid[0] if options.grid else options.params
-    command = fill(command, params)
-    return _spec(read_workspace(context, inventory), command, options, params=params)
+    command, workspace = fill(command, params), read_workspace(context, inventory)
+    if options.setup:
+        check_job(context, workspace, command)
+    return _spec(workspace, command, options, params=params)
 
 
 def fill(command: Sequence[str], params: Mapping[str, str]) -> tuple[str, ...]:

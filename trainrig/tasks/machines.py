@@ -23,7 +23,8 @@ def init(project: Project, provider: str | None = None) -> None:
     # Here, and not in an enclosing project.
     inventory = Project(project=".", provider=provider, verbose=True).init()
     output.say(f"Put your own command under `job:` in {short_path(inventory)}, or give it after `--`.")
-    output.say(f"Next: {output.command(f'run --provider {inventory.stem}')}")
+    own = " -- python YOUR_SCRIPT.py" if b"# command:" in inventory.read_bytes() else ""
+    output.say(f"Next: {output.command(f'run --provider {inventory.stem}{own}')}")
 
 
 @task()

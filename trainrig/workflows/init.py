@@ -3,15 +3,21 @@
 from __future__ import annotations
 
 import json
+import re
+from collections.abc import Mapping
 from pathlib import Path
 
+from trainrig.cluster.declarations import find_declarations
 from trainrig.cluster.keras import uses_keras
+from trainrig.cluster.poetry import poetry_extras
 from trainrig.cluster.project_checks import describe_ignored, describe_requirements
-from trainrig.cluster.pyproject import Package, ProjectFiles
-from trainrig.cluster.requirements import EXPORTS, read_requirements
+from trainrig.cluster.project_files import ProjectFiles
+from trainrig.cluster.pyproject import Package, package_at
+from trainrig.cluster.requirements import read_requirements
 from trainrig.cluster.workspace import is_too_wide, list_project
 from trainrig.context import Context
 from trainrig.images.requirements import frameworks, lines
+from trainrig.images.stack import expected_target, resolve_stack
 from trainrig.inventories.errors import TrainrigError, did_you_mean
 from trainrig.inventories.files import write_atomically
 from trainrig.inventories.json_schema import json_schema
@@ -22,6 +28,7 @@ from trainrig.remote.sync.tree import Tree
 
 _STARTER = Path(__file__).parents[1] / "starter"
 _SCHEMA = "trainrig.schema.json"
+_NO_TENSORFLOW = "tensorflow: none"
 
 
 def init(context: Context) -> Path:
@@ -31,13 +38,18 @@ def init(context: Context) -> Path:
         raise TrainrigError(f"There is no provider '{provider}'.", did_you_mean(provider, PROVIDERS))
     inventory = f"# yaml-language-server: $schema={_SCHEMA}\n" + (SHIPPED / f"{provider}.yaml").read_text()
     code = Tree({}) if is_too_wide(context.project) else list_project(context)
-    stack, notes = _inspect(context, code)
+    stack, notes = _inspect(context, provider, code)
+    if _NO_TENSORFLOW in stack:
+        # The built-in trainer needs TensorFlow.
+        script = _main_script(ProjectFiles(context.project, code))
+        command = f"command: [python, {_scalar(script)}]" if script else "# command: [python, train.py]"
+        inventory = re.sub(r"command: .*", lambda _: command, inventory)
     if uses_keras(code):
         inventory = inventory.replace(
             "\njob:", f"\njob:\n{'  keras: true':<37}# each model.fit saves and resumes"
         )
     if stack:
-        keys = "".join(f"\n  {key}: {value}" for key, value in stack.items())
+        keys = "".join(f"\n  {line}" for line in stack)
         inventory = inventory.replace("\njob:", f"\nstack:{keys}\njob:")
     files = {
         f"inventories/{provider}.yaml": (inventory, ""),
@@ -63,37 +75,59 @@ def init(context: Context) -> Path:
     return project / f"inventories/{provider}.yaml"
 
 
-def _inspect(context: Context, code: Tree) -> tuple[dict[str, str], list[str]]:
-    """The `stack` keys that suit the project, and what to tell its owner."""
+def _inspect(context: Context, provider: str, code: Tree) -> tuple[list[str], list[str]]:
+    """Returns the lines under `stack` that suit the project, and what to tell its owner."""
     if is_too_wide(context.project):
-        return {}, []
-    notes = list(describe_ignored(code))
-    if not (main := _requirements_file(ProjectFiles(context.project, code))):
-        if found := [name for name in EXPORTS if (context.project / name).is_file()]:
-            notes.append(
-                f"uv cannot install {found[0]}. Run `{EXPORTS[found[0]]}`, and set `stack.requirements`."
-            )
-        return {}, notes
-    stack, trial = {"requirements": main}, Inventory(provider="local", stack=StackRequest(requirements=main))
+        return [], []
+    files, notes, main = ProjectFiles(context.project, code), list(describe_ignored(code)), None
     try:
+        found = list(find_declarations(files))
+        if not (main := next(iter(found), None) or _other_declaration(files)):
+            return [], notes
+        trial = Inventory(provider=provider, stack=StackRequest(requirements=main))
         requirements = read_requirements(trial, context.project, code)
+        has_tensorflow = any((line.package or "").startswith("tensorflow") for line in lines(requirements))
+        others = () if has_tensorflow else frameworks(requirements)
+        request = StackRequest(requirements=main, tensorflow="none" if others else None)
+        _refuse_impossible(trial.model_copy(update={"stack": request}), requirements)
     except TrainrigError as error:
-        return stack, [*notes, str(error)]
+        return [], [*notes, f"`stack.requirements` is not set{f' to {main}' if main else ''}. {error}"]
     notes += describe_requirements(requirements, code)
-    has_tensorflow = any((line.package or "").startswith("tensorflow") for line in lines(requirements))
-    if (others := frameworks(requirements)) and not has_tensorflow:
-        stack["tensorflow"] = "none"
+    if unread := [path for path in found[1:] if path != "pyproject.toml" or main == "requirements.txt"]:
+        notes.append(f"Hosts install {main}, and not {', '.join(unread)}.")
+    if main.endswith(("pyproject.toml", "uv.lock", "poetry.lock")):
+        package = package_at(files, main)
+        if extras := [*package.extras, *poetry_extras(package)]:
+            notes.append(f"No extra is installed ({', '.join(extras)}). Name one like {main}[{extras[0]}].")
+    if others:
         notes.append(
             f"The project uses {' and '.join(others)}, so it needs no TensorFlow: `stack.tensorflow: none`."
         )
-    return stack, notes
+    return [f"requirements: {_scalar(main)}", *([_NO_TENSORFLOW] if others else [])], notes
 
 
-def _requirements_file(files: ProjectFiles) -> str | None:
-    """The most exact account of the dependencies."""
-    for name in ("uv.lock", "requirements.txt"):
-        if files.source(name).is_file():
-            return name
+def _refuse_impossible(inventory: Inventory, requirements: Mapping[str, str]) -> None:
+    """Raises what `plan` would for a version of TensorFlow or Python that no stack has."""
+    resolve_stack(inventory, expected_target(None, "24.04", None), requirements)
+
+
+def _other_declaration(files: ProjectFiles) -> str | None:
+    """Returns the script with inline metadata, or the package that has no dependencies but itself."""
+    if (script := _main_script(files)) and package_at(files, script).toml:
+        return script
     package = Package(files, ".")
-    declares = package.text("pyproject.toml") and (package.get("project") or package.is_installable)
-    return "pyproject.toml" if declares else None
+    is_package = package.name != "trainrig" and (package.get("project") or package.is_installable)
+    return next((name for name in ("pyproject.toml", "setup.py") if is_package and name in files), None)
+
+
+def _main_script(files: ProjectFiles) -> str | None:
+    scripts = [
+        path for path in files.code.files if re.fullmatch(r"(?!setup|fabfile|test|conf)[^/]*\.py", path)
+    ]
+    return next((name for name in ("train.py", "main.py") if name in scripts), None) or (
+        scripts[0] if len(scripts) == 1 else None
+    )
+
+
+def _scalar(text: str) -> str:
+    return text if re.fullmatch(r"[\w./-]+", text) else json.dumps(text)

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+from trainrig.cluster.job_checks import check_launch
 from trainrig.cluster.plan import LaunchPlan, make_plan, with_project_checked
 from trainrig.cluster.requirements import read_requirements
 from trainrig.cluster.select import launch_inventory
-from trainrig.cluster.workspace import is_too_wide, list_project
+from trainrig.cluster.workspace import Workspace, is_too_wide, list_project
 from trainrig.context import Context
 from trainrig.remote.sync.tree import Tree
 
@@ -14,5 +15,6 @@ def plan(context: Context) -> LaunchPlan:
     inventory = launch_inventory(context)
     code = Tree({}) if is_too_wide(context.project) else list_project(context)
     requirements = read_requirements(inventory, context.project, code)
+    check_launch(context, Workspace(inventory, code, requirements))
     found = make_plan(context, inventory, requirements)
     return with_project_checked(context, found, code, requirements, resolve=True)

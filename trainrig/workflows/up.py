@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from trainrig.cluster.connect import ConnectionGroup
+from trainrig.cluster.job_checks import check_launch
 from trainrig.cluster.launch import first_login, launch, reload_live
 from trainrig.cluster.select import cluster_named, launch_inventory
 from trainrig.cluster.setup import prove_deadline
@@ -18,6 +19,8 @@ from trainrig.workflows.setup import set_up
 
 def up(context: Context, options: LaunchOptions, setup: bool) -> Cluster:
     workspace = read_workspace(context, launch_inventory(context))
+    if setup:
+        check_launch(context, workspace)
     plan = approve_launch(
         context, workspace, workspace.inventory.job.command, options.preflight, needs_data=False
     )
