@@ -11,6 +11,7 @@ import tensorflow as tf
 
 from . import state, stopping
 from .console import counted, say
+from .errors import TrainerError
 from .files import replacing, write_json
 from .layouts.choose import choose
 from .loop import Evaluation, Loop, Score, Stopped
@@ -52,8 +53,12 @@ def train(options: Options, speed: Speed) -> int:
 
 
 def _final_barrier(session: Session) -> None:
-    """The first rank through this barrier may exit before another has its reply. All work is done by then."""
-    with suppress(tf.errors.OpError):
+    """Keeps each rank until all have finished their last exchange that matters.
+
+    The first rank through a barrier may exit before another has its reply, so only a second one may fail.
+    """
+    session.layout.barrier()
+    with suppress(tf.errors.OpError, TrainerError):
         session.layout.barrier()
 
 

@@ -1,3 +1,6 @@
+import json
+import os
+
 import pytest
 
 from tests.trainer.runs import (
@@ -31,6 +34,19 @@ def test_two_workers_match_one_device_and_each_other(tmp_path, one_device):
     chief.assert_close_to(one_device)
     assert chief.result["rank_weights_sha256"] == [chief.result["weights_sha256"]] * 2
     assert not other.folder.exists()
+
+
+def _rank_one_leaves_at_once():
+    """Rank 1's sockets close while rank 0 is in the last exchange, as can happen on a busy machine."""
+    from trainer import training
+
+    if json.loads(os.environ["TF_CONFIG"])["task"]["index"] == 1:
+        training.suppress = lambda *_: os._exit(0)
+
+
+def test_a_finished_run_succeeds_when_a_rank_leaves_first(tmp_path, one_device):
+    chief, _ = (run.wait() for run in start_workers(tmp_path, SGD, [{}, {}], _rank_one_leaves_at_once))
+    chief.assert_close_to(one_device)
 
 
 def test_sigterm_on_one_rank_saves_all_and_another_replica_count_resumes(tmp_path, one_device):
