@@ -11,6 +11,7 @@ from tensorboard.summary.writer.record_writer import RecordWriter
 
 from tests.support.past_runs import past_run
 from trainrig.inventories.errors import TrainrigError
+from trainrig.results.curves import charts
 from trainrig.results.listing import BEST, choose_runs, higher_is_better, summarise
 from trainrig.results.record import GitState, Status
 from trainrig.terminal.runs import show_runs
@@ -128,3 +129,67 @@ def test_the_table_has_a_line_for_each_run_whatever_its_label(tmp_path, capsys):
     assert (
         row[:5] == ["a", r"x\n\x1b[2J[red]", "succeeded", "lr=1e-3", "0.1235"] and row[-1] == "abcdef0-dirty"
     )
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "Epoch,Train Loss,Val Loss\n1,2.5,3\n2,0.5,0.75\n",
+        'My run\n\n"EPOCH", "Train Loss", "Val Loss",\n1/2, 2.5, 3,\n\n2/2, 0.5, 0.75,\nMean,1.5,1.875,\n',
+        "sep=;\nEpoch #;Train Loss;Val Loss\n1;2,5;3\n2;0,5;7,5E-01\n",
+        'Epoch,Train Loss,Val Loss\n1,2.5,3\n2,"tensor(0.5000, grad_fn=<Mean>)",np.float32(0.75)\n',
+    ],
+)
+def test_a_table_is_read_however_its_header_is_spelt(tmp_path, content):
+    run = past_run(tmp_path, "a")
+    (run.output.folder / "Log.CSV").write_text(content)
+    assert summarise([run])[0].metrics == {"epoch": 2, "Train Loss": 0.5, "Val Loss": 0.75}
+    assert summarise([run], BEST)[0].ranked_by == "Val Loss"
+    (chart,) = charts(run.output.folder)
+    assert (chart.title, chart.axis, len(chart.lines)) == ("Loss", "epoch", 2)
+
+
+@pytest.mark.parametrize(
+    ("epochs", "drawn"),
+    [
+        ([range(7), range(7, 10)], range(10)),
+        ([range(7), range(5, 6), range(5, 10)], range(10)),
+        ([range(7), range(3)], range(3)),
+    ],
+)
+def test_logs_that_a_resume_continued_make_one_curve_and_those_of_folds_do_not(tmp_path, epochs, drawn):
+    for version, numbers in enumerate(epochs, 9):
+        (log := tmp_path / f"version_{version}/metrics.csv").parent.mkdir()
+        log.write_text("epoch,loss\n" + "".join(f"{epoch},{1 / (epoch + 1)}\n" for epoch in numbers))
+        os.utime(log, (version, version))
+    (chart,) = charts(tmp_path)
+    assert (chart.first, chart.last, len(chart.lines[0].points)) == (0, drawn[-1], len(drawn))
+
+
+def test_best_passes_over_a_column_that_holds_no_number(tmp_path):
+    for name, loss in (("a", 0.1), ("b", 0.3), ("c", 0.2)):
+        past_run(tmp_path, name, {"loss": [loss], "val_loss": [math.nan], "val_accuracy": [math.nan]})
+    assert order(tmp_path, BEST) == "acb"
+
+
+def test_a_run_ranks_by_the_weights_that_it_delivered_and_its_curve_keeps_every_epoch(tmp_path):
+    for name, losses in (("a", [0.7, 0.2, 0.8, 0.9]), ("b", [0.7, 0.6, 0.61, 0.62])):
+        rows = [{"epoch": epoch, "val_loss": loss} for epoch, loss in enumerate(losses)]
+        rows[-1]["delivered"] = {"val_loss": min(losses)}
+        (log := past_run(tmp_path, name).output.folder / "keras-fit/metrics.jsonl").parent.mkdir()
+        log.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    assert order(tmp_path, BEST) == "ab"
+    assert charts(log.parents[1])[0].lines[0].last == 0.62
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("metrics.jsonl", '{"global_step": 2000, "loss": "0.125", "phase": "train"}\n'),
+        ("log.csv", "step;loss\n1.000;2,5\n2.000;0,125\n"),
+    ],
+)
+def test_numbers_are_read_as_text_and_with_grouped_digits(tmp_path, name, content):
+    run = past_run(tmp_path, "a")
+    (run.output.folder / name).write_text(content)
+    assert summarise([run])[0].metrics == {"step": 2000, "loss": 0.125}

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from trainrig.results.metrics import AXES, NOT_RESULTS, Row, Source, find_sources, last_values, read_rows
+from trainrig.results.metrics import NOT_RESULTS, Row, Source, find_sources, last_values, read_rows
+from trainrig.results.tables import AXES
 
 WIDTH, HEIGHT = 360, 160
 MAX_POINTS = 500
@@ -68,11 +70,15 @@ def charts(output: Path, work: Path | None = None) -> list[Chart]:
     for source in find_sources(output, work):
         titled: dict[str, dict[str, Series]] = {}
         for name, each in read_series(source).items():
-            titled.setdefault(name.removeprefix("val_"), {})[name] = each
+            titled.setdefault(_title(name), {})[name] = each
         for title, lines in titled.items():
             if title not in found and not all(each.is_constant for each in lines.values()):
                 found[title] = chart(title, lines)
     return list(found.values())[:MAX_CHARTS]
+
+
+def _title(name: str) -> str:
+    return re.sub(r"(?i)^(train|training|val|valid|validation)[ _/-]+(?=\w)", "", name)
 
 
 def last_metrics(output: Path, work: Path | None = None) -> dict[str, float]:

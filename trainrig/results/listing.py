@@ -36,7 +36,7 @@ _HIGHER = re.compile(
 )
 _SPEED = re.compile(r"\b(throughput|per sec\w*)\b")
 _HELD_OUT = re.compile(r"\b(val|valid|validation|eval|dev)\b")
-_CACHE_FROM_BYTES = 20_000
+_CACHE_FROM_BYTES, _CACHE_FORMAT = 20_000, 2
 
 
 @dataclass(frozen=True)
@@ -88,13 +88,20 @@ def higher_is_better(metric: str) -> bool:
 
 def leading_metrics(summaries: Sequence[RunSummary]) -> list[str]:
     """The most telling first: shared measures of quality, held-out ones first, scores before losses."""
-    counts = Counter(name for summary in summaries for name in summary.metrics if name not in NOT_RESULTS)
+    names = {name for summary in summaries for name in summary.metrics if name not in NOT_RESULTS}
+    counts = Counter(
+        name
+        for each in summaries
+        for name in names & each.metrics.keys()
+        if math.isfinite(each.metrics[name])
+    )
 
     def rank(name: str) -> tuple[bool, ...]:
         words = _words(name).split()
         is_rare, is_held_out = counts[name] * 2 < most, bool(_HELD_OUT.search(_words(name)))
         return (
             name != first,
+            not counts[name],
             name in settings,
             not _is_goal(name),
             is_rare,
@@ -105,7 +112,7 @@ def leading_metrics(summaries: Sequence[RunSummary]) -> list[str]:
 
     settings = {"lr", "learning_rate", *(name for summary in summaries for name in summary.params)}
     most, first = max(counts.values(), default=0), summaries[0].ranked_by if summaries else None
-    return sorted({*counts, *filter(None, [first])}, key=lambda name: (rank(name), -counts[name], name))
+    return sorted({*names, *filter(None, [first])}, key=lambda name: (rank(name), -counts[name], name))
 
 
 def cost_text(summary: RunSummary) -> str:
@@ -132,7 +139,7 @@ def choose_runs(project: Path, names: Sequence[str]) -> list[RunFolder]:
 
 
 def _words(name: str) -> str:
-    return re.sub(r"[\W_]+", " ", name.lower())
+    return re.sub(r"[\W_]+", " ", re.sub(r"(?<=[a-z]{2})(?=[A-Z][a-z])", " ", name).lower())
 
 
 def _is_goal(name: str) -> bool:
@@ -175,9 +182,9 @@ def _last_logged(run: RunFolder, record: RunRecord) -> dict[str, float]:
     if sum(file.st_size for file in files) < _CACHE_FROM_BYTES:
         return last_values(sources)
     cache, stats = str(run.private / "last-metrics.json"), list(map(file_stat, files))
-    if (cached := read_record(cache) or {}).get("stats") == stats:
+    if (cached := read_record(cache) or {}).get("stats") == stats and cached.get("format") == _CACHE_FORMAT:
         return numbers_in(cached["metrics"])
     if metrics := last_values(sources):
         with suppress(OSError):
-            write_record(cache, {"stats": stats, "metrics": metrics})
+            write_record(cache, {"format": _CACHE_FORMAT, "stats": stats, "metrics": metrics})
     return metrics

@@ -5,24 +5,25 @@ Files are read row by row, so memory does not grow with them.
 
 from __future__ import annotations
 
-import csv
 import json
 import os
+import re
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
+from trainrig.results.tables import AXES, is_training_log, number_in_text, table_rows, with_axes
+
 Row = dict[str, float]
 Source = list[Path]
 """Files that hold one sequence of rows between them."""
 
-AXES = ("step", "epoch")
 NOT_RESULTS = (*AXES, "seconds", "format")
 _OWN_FILES = ("metrics.jsonl", "keras-fit/metrics.jsonl")
 """The job's own, and the one that `job.keras` writes."""
 _MAX_NAMES, _LONGEST_LINE, _LONGEST_NAME = 10_000, 1 << 20, 500
-_LARGEST_CSV, _MAX_SOURCES = 64 << 20, 20
+_MAX_SOURCES = 20
 
 
 def find_sources(output: Path, work: Path | None = None) -> list[Source]:
@@ -34,21 +35,52 @@ def find_sources(output: Path, work: Path | None = None) -> list[Source]:
         for top in filter(None, (output, work))
         for folder, _, names in os.walk(top)
         for name in names
-        if name.endswith(("metrics.jsonl", ".csv", ".tsv", ".log")) or ".tfevents." in name
+        if name.lower().endswith(("metrics.jsonl", ".csv", ".tsv", ".log")) or ".tfevents." in name
         if (path := Path(folder, name)).is_file()
     ]
     found.sort(key=lambda path: (path.stat().st_mtime_ns, path))
-    logs = [p for p in found if p.suffix == ".jsonl"] or [p for p in found if _delimiter_of(p)]
+    logs = [p for p in found if p.suffix == ".jsonl"] or [p for p in found if is_training_log(p)]
     events = [path for path in found if ".tfevents." in path.name]
-    return [[path] for path in logs[::-1][:_MAX_SOURCES]] or ([events] if events else [])
+    return _joined(logs)[:_MAX_SOURCES] or ([events] if events else [])
 
 
-def read_rows(source: Source) -> Iterator[Row]:
-    """NaN and infinities are kept. What is not a number, or cannot be read, is skipped."""
+def _joined(oldest_first: list[Path]) -> list[Source]:
+    """Joins the logs that a resume continued under the next number or time. The newest comes first."""
+    sources: list[Source] = []
+    latest: dict[str, Source] = {}
+    for path in sorted(oldest_first, key=lambda path: re.sub(r"\d+", lambda n: n[0].zfill(20), str(path))):
+        family = re.sub(r"\d+", "0", str(path))
+        if family in latest and _continues(latest[family][0], path):
+            latest[family].append(path)
+        else:
+            latest[family] = [path]
+            sources.append(latest[family])
+    age = {path: number for number, path in enumerate(oldest_first)}
+    return sorted(sources, key=lambda source: -max(map(age.__getitem__, source)))
+
+
+def _continues(earlier: Path, later: Path) -> bool:
+    """Whether it starts after the other's first row. Another fold or trial starts over instead."""
+    start = next(read_rows([later]), {})
+    if not (axis := next((name for name in AXES if name in start), None)):
+        return False
+    places = (row[axis] for row in read_rows([earlier]) if axis in row)
+    if (first := next(places, None)) is None:
+        return False
+    second = next((place for place in places if place > first), None)
+    return start[axis] > first if second is None else start[axis] >= second
+
+
+def read_rows(source: Source, delivered: bool = False) -> Iterator[Row]:
+    """NaN and infinities are kept. What is not a number, or cannot be read, is skipped.
+
+    With `delivered`, a `fit` that kept an earlier epoch's weights ends on the numbers of that epoch.
+    """
     for path in source:
-        read = (
-            _event_rows if ".tfevents." in path.name else _json_rows if path.suffix == ".jsonl" else _csv_rows
-        )
+        is_json = path.suffix == ".jsonl"
+        read = partial(_json_rows, delivered=delivered) if is_json else _csv_rows
+        if ".tfevents." in path.name:
+            read = _event_rows
         with suppress(OSError):
             yield from filter(None, read(path))
 
@@ -56,7 +88,7 @@ def read_rows(source: Source) -> Iterator[Row]:
 def last_values(sources: list[Source]) -> Row:
     last: Row = {}
     for source in reversed(sources):
-        for row in read_rows(source):
+        for row in read_rows(source, delivered=True):
             last |= row if len(last) < _MAX_NAMES else {name: row[name] for name in row if name in last}
     return last
 
@@ -70,44 +102,27 @@ def numbers_in(values: dict[str, object]) -> Row:
     }
 
 
-def _json_rows(path: Path) -> Iterator[Row]:
+def _json_rows(path: Path, delivered: bool) -> Iterator[Row]:
     with path.open("rb") as file:
         starts_line = True
         while line := file.readline(_LONGEST_LINE):
             is_whole, starts_line = starts_line and len(line) < _LONGEST_LINE, line.endswith(b"\n")
             try:
-                row = numbers_in(json.loads(line) if is_whole else {})
+                values = json.loads(line) if is_whole else {}
+                if delivered and isinstance(values.get("delivered"), dict):
+                    values |= values["delivered"]
+                # `json.dumps(..., default=str)` writes a float32 as text.
+                texts = {name: number_in_text(text) for name, text in values.items() if isinstance(text, str)}
+                row = numbers_in(values | texts)
             except (ValueError, AttributeError, RecursionError):
                 continue
+            if not row.keys() >= {*AXES}:
+                row = dict(zip(with_axes(tuple(row)), row.values(), strict=True))
             yield row
 
 
-def _delimiter_of(path: Path) -> str | None:
-    """None unless the file is a training log, which has a column of steps or epochs."""
-    if path.suffix not in (".csv", ".tsv", ".log"):
-        return None
-    with suppress(OSError, csv.Error), path.open(encoding="utf-8-sig", errors="replace") as file:
-        header = file.readline(_LONGEST_LINE if path.stat().st_size <= _LARGEST_CSV else 0)
-        for delimiter in ",;\t":
-            names = {name.strip() for name in next(csv.reader([header], delimiter=delimiter), [])}
-            if len(names) > 1 and names & {*AXES}:
-                return delimiter
-    return None
-
-
 def _csv_rows(path: Path) -> Iterator[Row]:
-    with suppress(csv.Error), path.open(encoding="utf-8-sig", errors="replace", newline="") as file:
-        lines = csv.reader(file, delimiter=_delimiter_of(path) or ",")
-        names = [name.strip() for name in next(lines, [])]
-        for cells in (cells for cells in lines if len(cells) == len(names)):
-            yield numbers_in({name: _number(cell) for name, cell in zip(names, cells, strict=True) if name})
-
-
-def _number(text: str) -> float | None:
-    try:
-        return int(text) if text.isdecimal() else float(text)
-    except ValueError:
-        return None
+    return map(numbers_in, table_rows(path))
 
 
 def _event_rows(path: Path) -> Iterator[Row]:
