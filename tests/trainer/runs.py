@@ -15,7 +15,7 @@ from trainer import checkpoints, cli
 ROOT = Path(__file__).resolve().parents[2]
 SAMPLES = Path(__file__).with_name("samples.py")
 FORKS = multiprocessing.get_context("forkserver")
-FORKS.set_forkserver_preload(["tensorflow", "tensorboard.summary.writer.event_file_writer"])
+FORKS.set_forkserver_preload(["tests.trainer.preload", "tensorflow"])
 
 
 def sample(name):
