@@ -34,6 +34,23 @@ model.compile("sgd", "mse", jit_compile=False)
 model.fit(x, x.sum(axis=1), batch_size=4, verbose=0)
 print("ended with", model.steps_per_execution, model.jit_compile)
 """
+# Its labels are noise, so a validation accuracy far above 0.1 can come only from rows that it trained on.
+UNSEEDED_SPLIT = """
+import os, time, keras, numpy as np
+data = np.random.default_rng(0)
+x, y = data.normal(size=(300, 64)), data.integers(0, 10, 300)
+order = np.random.permutation(len(x))
+print("validates on", order[-5:], flush=True)
+
+def pace(batch, logs):
+    if int(model.optimizer.iterations) > 80 and not os.path.exists(os.environ["GATE"]):
+        time.sleep(0.5)
+
+model = keras.Sequential([keras.layers.Dense(128, "relu"), keras.layers.Dense(10, "softmax")])
+model.compile(keras.optimizers.Adam(0.02), "sparse_categorical_crossentropy", metrics=["accuracy"])
+paced = keras.callbacks.LambdaCallback(on_train_batch_end=pace)
+model.fit(x[order], y[order], 50, 60, 2, [paced], validation_split=1 / 3)
+"""
 
 
 def result(rig, name):
@@ -68,6 +85,25 @@ def test_init_writes_the_setting_and_plan_suggests_it_for_spot(rig, spot):
     spot.inventory(job={"command": "python train.py"})
     assert "job.keras: true" in rig("plan", "--rehearse").text
     assert "job.keras" not in rig("plan", "--rehearse", "--set", "machines.spot=false").text
+
+
+def test_an_unseeded_split_comes_through_a_reclaim_with_honest_validation_scores(rig, spot):
+    rig.share_installed_stacks()
+    spot.inventory(
+        stack={}, job={"command": "python train.py", "keras": True, "env": {"GATE": str(rig.gate)}}
+    )
+    rig.write("train.py", UNSEEDED_SPLIT)
+    running = rig.start("run", "--rehearse").shows("Epoch 21/", seconds=240)
+    spot.reclaim(notice=60)
+    running.shows("Fit 1 resumes in epoch", seconds=240)
+    rig.gate.touch()
+    running.ends()
+    before, after = re.findall(r"validates on (.*)", rig.log())
+    rows = list(map(json.loads, (rig.latest / "output/keras-fit/metrics.jsonl").read_text().splitlines()))
+    rows = [row for row in rows if "val_accuracy" in row]
+    assert before == after and [row["step"] for row in rows] == list(range(4, 241, 4))
+    assert min(row["accuracy"] for row in rows[19:]) > 0.95 > 0.3 > max(row["val_accuracy"] for row in rows)
+    spot.assert_empty()
 
 
 @pytest.mark.chaos

@@ -13,11 +13,14 @@ from pathlib import Path
 from types import FrameType, ModuleType
 from typing import Any
 
-from . import state
+from . import checkpoint, feed
+from .checkpoint import Checkpoint, Position
 from .console import note
+from .delivered import delivered_logs
+from .kinds import is_keras
 from .progress import Progress, numbers
 from .ranks import Ranks
-from .state import Checkpoint, ModelState, Position, steps_per_call
+from .state import ModelState, steps_per_call
 
 SAVING_SHARE = 0.05  # of the time, at most, for a model that is slow to save
 AGREEMENT_SECONDS = 0.5
@@ -58,6 +61,7 @@ class Loop:
         self._metrics_before_validation: list[Any] | None = None
         self._skipping: contextlib.ExitStack | None = None
         self._profile: Any = None
+        self._has_backup = any(is_keras(each, "BackupAndRestore") for each in live.callbacks)
         self._pid, self._handler = os.getpid(), signal.getsignal(signal.SIGTERM)
         self._signalled = self._signal_passed_on = False
         self._calls_to_agreement, self._agreed_at, self._agreed_calls = 0, time.monotonic(), 1
@@ -83,7 +87,7 @@ class Loop:
                 signal.raise_signal(signal.SIGTERM)
 
     def finish(self, save: bool) -> None:
-        self._close_epoch()
+        self._close_epoch(is_last=True)
         self._report()
         self._is_unsaved = True
         # A script's own handler may have answered SIGTERM with `stop_training`. That fit is not finished.
@@ -98,6 +102,10 @@ class Loop:
             self._begin(epoch)
             return
         self._close_epoch()
+        if self._path:
+            self._live.note_epoch_start()
+        if self._has_backup:  # Its backup must never be ahead of our checkpoint.
+            self._save_at = 0.0
         self._checkpoint_if_due()
 
     def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
@@ -149,35 +157,39 @@ class Loop:
         if epoch != position.epoch:  # BackupAndRestore has moved it
             position.epoch, position.step = epoch, (epoch - self._initial_epoch) * (self._epoch_steps or 0)
         if self._path:
-            self._handler = signal.signal(signal.SIGTERM, self._on_signal)
             self._live.note_baseline()
+        if self._saved:
+            is_stream = feed.catch_up(self._live, self._saved)
+            self._live.generators.restore_epoch_start(self._saved, is_stream)
+        if self._path:
+            self._handler = signal.signal(signal.SIGTERM, self._on_signal)
+            self._live.note_epoch_start()
         if self._progress:
             self._progress.rewind(position.step + position.batch)
             self._report()
         if self._saved:
-            self._restore(self._saved)
             position.fill(self._live.model.history)
+            if self._live.fits(self._saved) or not position.batch:
+                self._restore(self._saved)
             if position.batch:
-                self._start_skipping()
+                self._start_skipping(self._saved)
 
     def _restore(self, saved: Checkpoint) -> None:
         self._sync()
-        self._live.restore_variables(saved)
-        self._live.restore_callbacks(saved)
+        self._live.restore(saved)
 
     def _sync(self) -> None:
         """On JAX, a callback that asks for its model has the state written back to the variables."""
         _ = self.callback.model
 
-    def _start_skipping(self) -> None:
+    def _start_skipping(self, saved: Checkpoint) -> None:
         """Keras cannot start inside an epoch, so the batches that were trained are read and dropped."""
         model, logs = self._live.model, self.position.logs
+        reader = feed.Reader(self._live, saved, is_first=not saved.position.epochs)
 
         def drop(*arguments: Any) -> Any:
             if hasattr(batches := arguments[-1], "__next__"):  # PyTorch gets a list, already read
-                next(batches)
-                for _ in range(steps_per_call(model) - 1):
-                    next(batches, None)
+                reader.drop(batches)
             return (logs, arguments[0]) if len(arguments) == 2 else logs  # JAX also passes its state through
 
         self._skipping = contextlib.ExitStack()
@@ -198,13 +210,14 @@ class Loop:
             self._skipping = None
             # This undoes the epoch's second `on_epoch_begin`, which may have lowered the rate again.
             self._restore(self._saved)
+            self._live.generators.restore_after_skipping(self._saved)
 
     @property
     def _epoch_steps(self) -> int | None:
         steps: int | None = self.callback.params.get("steps")
         return steps
 
-    def _close_epoch(self) -> None:
+    def _close_epoch(self, is_last: bool = False) -> None:
         if (logs := self._epoch_logs) is None:
             return
         position, self._epoch_logs, self._metrics_before_validation = self.position, None, None
@@ -213,7 +226,8 @@ class Loop:
             position.history.setdefault(name, []).append(value)
         position.step += min(self._batches_ended, self._epoch_steps or self._batches_ended)
         if self._progress:
-            self._progress.add_row(position.step, position.epoch, logs)
+            delivered = delivered_logs(self._live.callbacks, position.history) if is_last else None
+            self._progress.add_row(position.step, position.epoch, logs, delivered)
         position.epoch += 1
         position.batch = self._batches_begun = self._batches_ended = 0
         self._is_unsaved = True
@@ -254,7 +268,7 @@ class Loop:
         metrics = (self._metrics_before_validation or self._live.read_metrics()) if position.batch else []
         position.logs = dict.fromkeys(self._logs, float("nan")) | numbers(self._logs)
         try:
-            state.save(self._path, self._live.capture(position, metrics))
+            checkpoint.save(self._path, self._live.capture(position, metrics))
             self._is_unsaved = False
         except OSError as error:
             note(f"Cannot write a checkpoint to {self._path}: {error.strerror}. Training goes on.")

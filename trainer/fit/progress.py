@@ -3,13 +3,13 @@
 import contextlib
 import json
 import math
-import os
 import time
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from ..files import replacing, write_json
+from .process import is_first_attempt
 
 PROGRESS_SECONDS = 1.0
 ROW_SECONDS = 60.0  # an epoch that takes hours still gives a curve
@@ -19,7 +19,11 @@ _DEFAULT_BATCH_SIZE = 32
 class Progress:
     """Only rank 0 has one. Steps are counted through all the script's fits. A full disk raises nothing."""
 
-    def __init__(self, output: Path, fit: str, earlier_steps: int, batch_size: int | None) -> None:
+    def __init__(
+        self, output: Path, fit: str, replaced: str | None, earlier_steps: int, batch_size: int | None
+    ) -> None:
+        """`replaced` names the fit of an earlier attempt whose place this one takes."""
+        self._replaced = replaced
         self._progress, self._metrics = output / "progress.json", output / "keras-fit" / "metrics.jsonl"
         self._fit, self._earlier_steps, self._batch_size = fit, earlier_steps, batch_size
         self._wrote_at = self._row_at = time.monotonic()
@@ -27,7 +31,7 @@ class Progress:
 
     def rewind(self, step: int) -> None:
         """Drops the rows of work that is about to be done again."""
-        if os.environ.get("TRAINRIG_ATTEMPT") == "1":
+        if is_first_attempt():
             return
         with contextlib.suppress(OSError):
             lines = self._metrics.read_bytes().splitlines(keepends=True)
@@ -58,9 +62,19 @@ class Progress:
         if figures and now - self._row_at >= ROW_SECONDS:
             self.add_row(step, epoch, figures)
 
-    def add_row(self, step: int, epoch: int, logs: Mapping[str, Any]) -> None:
+    def add_row(
+        self, step: int, epoch: int, logs: Mapping[str, Any], delivered: Mapping[str, Any] | None = None
+    ) -> None:
+        """`delivered` has the logs of the epoch whose weights were kept, if that is another."""
         self._row_at = time.monotonic()
-        row = {**numbers(logs), "fit": self._fit, "epoch": epoch + 1, "step": self._earlier_steps + step}
+        row: dict[str, Any] = {
+            **_json_numbers(logs),
+            "fit": self._fit,
+            "epoch": epoch + 1,
+            "step": self._earlier_steps + step,
+        }
+        if delivered:
+            row["delivered"] = _json_numbers(delivered)
         with contextlib.suppress(OSError):
             self._metrics.parent.mkdir(exist_ok=True)
             with self._metrics.open("a") as file:
@@ -71,15 +85,22 @@ class Progress:
             row = json.loads(line)
         except ValueError:
             return False
-        return bool(row["fit"] != self._fit or row["step"] <= self._earlier_steps + step)
+        return bool(
+            row["fit"] not in (self._fit, self._replaced) or row["step"] <= self._earlier_steps + step
+        )
 
 
 def numbers(logs: Mapping[str, Any]) -> dict[str, float]:
-    found = {}
+    """Returns the finite ones."""
+    return {name: value for name, value in _json_numbers(logs).items() if isinstance(value, float)}
+
+
+def _json_numbers(logs: Mapping[str, Any]) -> dict[str, float | str]:
+    """Gives NaN and infinities as text, so that a training that diverged does not end on an earlier score."""
+    found: dict[str, float | str] = {}
     for name, value in logs.items():
         with contextlib.suppress(TypeError, ValueError):
-            if math.isfinite(number := float(value)):
-                found[name] = number
+            found[name] = number if math.isfinite(number := float(value)) else str(number)
     return found
 
 

@@ -48,6 +48,11 @@ class Ranks:
         received: T = self.horovod.broadcast_object(value, root_rank=0, name="trainrig.broadcast")
         return received
 
+    def from_all(self, value: T) -> list[T]:
+        if not self.are_several:
+            return [value]
+        return list(self.horovod.allgather_object(value, name="trainrig.gather"))
+
     def total(self, *numbers: int) -> list[int]:
         import tensorflow as tf
 

@@ -13,18 +13,18 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from . import settings, state
-from .console import note
-from .identity import name_of_call
+from . import feed, seeds, settings
+from .checkpoint import Checkpoint
+from .console import note, note_once
 from .loop import Loop
+from .plan import Plan, plan_fit, without_restoring
 from .progress import Progress, batch_size_of
 from .ranks import Ranks
-from .state import Checkpoint, ModelState
+from .state import ModelState, OtherVariables
 
 CHECKPOINT_SECONDS = 60.0
 # A script that calls `fit` thousands of times must not leave a checkpoint for each.
 ALWAYS_SAVED_FITS, SHORTEST_SAVED_SECONDS = 10, 1.0
-_DATA_ARGUMENTS = ("x", "y", "batch_size", "class_weight", "sample_weight")
 
 
 @dataclass
@@ -33,6 +33,16 @@ class _Process:
     steps: int = 0
     is_fitting: bool = False
     has_trained: bool = False
+
+
+@dataclass(frozen=True)
+class _Call:
+    keras: ModuleType
+    train: Callable[..., Any]
+    arguments: dict[str, Any]
+    ranks: Ranks
+    plan: Plan
+    live: ModelState
 
 
 _process = _Process()
@@ -58,7 +68,7 @@ def wrap(keras: ModuleType) -> None:
         # Workers take their tasks in no fixed order, so a checkpoint could reach the wrong one.
         is_worker = multiprocessing.parent_process() or threading.current_thread() != threading.main_thread()
         if is_worker or is_ready_made:
-            _note_once(f"`fit` {'in a worker' if is_worker else 'with a CallbackList'} gets no checkpoints.")
+            note_once(f"`fit` {'in a worker' if is_worker else 'with a CallbackList'} gets no checkpoints.")
             return original(model, *positional, **named)
         arguments["callbacks"] = callbacks
         train = functools.partial(original, model)
@@ -68,7 +78,8 @@ def wrap(keras: ModuleType) -> None:
                 from .tuning import serve
 
                 serve(keras, model, train, arguments)
-            return _fit(keras, model, train, arguments, _interval(requests))
+            with seeds.fitting():
+                return _fit(keras, model, train, arguments, _interval(requests))
         finally:
             _process.is_fitting = False
 
@@ -79,47 +90,56 @@ def _fit(
     keras: ModuleType, model: Any, train: Callable[..., Any], arguments: dict[str, Any], every: float
 ) -> Any:
     _process.fits += 1
-    title, callbacks, began = f"Fit {_process.fits}", arguments["callbacks"], time.monotonic()
-    output, ranks = Path(os.environ["TRAINRIG_OUTPUT"]), Ranks.of(model, callbacks)
-    name = _name(model, arguments) if ranks.is_first else ""
-    path = output / "keras-fit" / f"{name}.npz"
-    obstacle = ranks.from_first(_obstacle(keras, ranks, callbacks))
-    if obstacle:
-        _note_once(obstacle)
+    title, callbacks = f"Fit {_process.fits}", arguments["callbacks"]
     if _process.fits == 1:
         settings.apply_tuned(model)
-    live = ModelState(model, callbacks)
-    saved = None if obstacle else ranks.from_first(_load(path, title) if ranks.is_first else None)
-    if saved and not _restore(saved, live, train, arguments):
-        note(f"{title}'s checkpoint is of a model with other variables, so it starts from the beginning.")
-        saved = None
-    if saved and saved.position.finished:
-        note(f"{title} had finished. Its weights, optimizer and history are restored.")
-        live.restore_callbacks(saved)
-        _process.steps += saved.position.step
-        model.history = history = keras.callbacks.History()
-        history.set_model(model)
-        history.set_params(saved.position.params)
-        saved.position.fill(history)
-        return history
-    if saved:
-        place = f" after batch {saved.position.batch}" if saved.position.batch else ""
-        note(f"{title} resumes in epoch {saved.position.epoch + 1}{place}.")
-    elif not obstacle and not _process.has_trained and os.environ.get("TRAINRIG_ATTEMPT", "1") != "1":
-        note(f"{title} has no checkpoint, so it starts from the beginning.")
+        if seeds.is_seeded():
+            note(f"What the script does not seed follows from TRAINRIG_SEED={seeds.run_seed()}.")
+    ranks = Ranks.of(model, callbacks)
+    plan = plan_fit(title, model, arguments, ranks, sys._getframe(2), _process.has_trained)
+    call = _Call(keras, train, arguments, ranks, plan, ModelState(model, callbacks, plan, ranks.is_first))
+    if plan.saved:
+        try:
+            return _resume(call, title, plan.saved, every)
+        except OtherVariables:
+            note(f"{title}'s checkpoint is of a model with other variables, so it starts from the beginning.")
+    return _train(call, None, every)
 
-    _process.has_trained, progress = True, None
+
+def _resume(call: _Call, title: str, saved: Checkpoint, every: float) -> Any:
+    position, model = saved.position, call.live.model
+    seeds.note_restored(position.step + position.batch)
+    if not position.finished:
+        place = f" after batch {position.batch}" if position.batch else ""
+        note(f"{title} resumes in epoch {position.epoch + 1}{place}.")
+        feed.build_if_catching_up_cannot(call.live, saved, call.train, call.arguments)
+        return _train(call, saved, every)
+    feed.pass_over(call.keras, call.live, saved, call.train, call.arguments)
+    call.live.restore(saved)
+    call.live.generators.restore_end(saved)
+    note(f"{title} had finished. Its weights, optimizer and history are restored.")
+    _process.steps += position.step
+    model.history = history = call.keras.callbacks.History()
+    history.set_model(model)
+    history.set_params(position.params)
+    position.fill(history)
+    return history
+
+
+def _train(call: _Call, saved: Checkpoint | None, every: float) -> Any:
+    arguments, ranks, plan, began = call.arguments, call.ranks, call.plan, time.monotonic()
+    _process.has_trained, progress, output = True, None, Path(os.environ["TRAINRIG_OUTPUT"])
     if ranks.is_first:
-        batch_size = batch_size_of(arguments["x"], arguments["batch_size"])
-        progress = Progress(output, name, _process.steps, batch_size and batch_size * ranks.size)
-    loop = Loop(
-        keras, live, ranks, progress, None if obstacle else path, every, arguments["initial_epoch"], saved
-    )
+        size = batch_size_of(arguments["x"], arguments["batch_size"])
+        progress = Progress(output, plan.name, plan.replaced, _process.steps, size and size * ranks.size)
+    loop = Loop(call.keras, call.live, ranks, progress, plan.path, every, arguments["initial_epoch"], saved)
     if _process.fits == 1 and os.environ.get("TRAINRIG_KERAS_PROFILE"):
         loop.profile_into(output)
     first_epoch = saved.position.epoch if saved else arguments["initial_epoch"]
-    with loop.running():
-        history = train(
+    callbacks = arguments["callbacks"]
+    feed.pay_skipped_batches(arguments["x"])
+    with loop.running(), without_restoring(callbacks if plan.overrides_backup else []):
+        history = call.train(
             **arguments | {"callbacks": [loop.callback, *callbacks], "initial_epoch": first_epoch}
         )
         is_brief = _process.fits > ALWAYS_SAVED_FITS and time.monotonic() - began < SHORTEST_SAVED_SECONDS
@@ -144,41 +164,3 @@ def _interval(requests: list[float | None]) -> float:
         return float(text)
     except ValueError:
         raise ValueError(f"TRAINRIG_KERAS_EVERY is {text!r}; it must be a number of seconds.") from None
-
-
-def _obstacle(keras: ModuleType, ranks: Ranks, callbacks: list[Any]) -> str:
-    if any(isinstance(each, keras.callbacks.BackupAndRestore) for each in callbacks):
-        return "The script's own BackupAndRestore saves and resumes this `fit`."
-    return "" if ranks.can_agree else "`fit` gets no checkpoints on several processes without Horovod."
-
-
-def _name(model: Any, arguments: dict[str, Any]) -> str:
-    optimizer = getattr(model, "optimizer", None)
-    # A Horovod script scales its rate with the number of ranks, which a resume may change.
-    rate = None if Ranks.of(model, []).horovod else state.learning_rate(optimizer)
-    classes = [type(model).__name__, type(optimizer).__name__]
-    return name_of_call(sys._getframe(3), [arguments["initial_epoch"], arguments["epochs"], *classes, rate])
-
-
-def _load(path: Path, title: str) -> Checkpoint | None:
-    try:
-        return state.load(path)
-    except state.Unreadable as error:
-        note(f"{title}'s checkpoint {path.name} cannot be read ({error}), so it starts from the beginning.")
-        return None
-
-
-def _restore(
-    saved: Checkpoint, live: ModelState, train: Callable[..., Any], arguments: dict[str, Any]
-) -> bool:
-    if not saved.position.finished or not live.fits(saved):
-        # One step creates the variables, on every back end. The checkpoint then overwrites what it did.
-        train(**{key: arguments[key] for key in _DATA_ARGUMENTS}, steps_per_epoch=1, shuffle=False, verbose=0)
-    if fits := live.fits(saved):
-        live.restore_variables(saved)
-    return fits
-
-
-@functools.cache
-def _note_once(text: str) -> None:
-    note(text)

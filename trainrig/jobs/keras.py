@@ -16,7 +16,8 @@ def keras_variables(spec: JobSpec, project: Path) -> dict[str, str]:
         return {}
     workload = {"command": list(spec.command)}
     tuned = [record for record in tuned_records(project, keras=True) if record.get("workload") == workload]
-    env = {"TRAINRIG_KERAS": "1", "TRAINRIG_KERAS_TUNED": json.dumps(tuned)}
+    # Without a fixed hash seed, `list(set(labels))` would number the classes anew in each attempt.
+    env = {"TRAINRIG_KERAS": "1", "TRAINRIG_KERAS_TUNED": json.dumps(tuned), "PYTHONHASHSEED": "0"}
     return env | ({"TRAINRIG_KERAS_PROFILE": "1"} if spec.profile else {})
 
 

@@ -14,10 +14,11 @@ SCRIPT = Path(__file__).with_name("script.py")
 
 
 class Job:
-    def __init__(self, folder, *arguments, keras=True):
+    def __init__(self, folder, *arguments, keras=True, run="run-1"):
         self.folder, self.output, self._arguments, self._attempt = folder, folder / "output", arguments, 0
         self.output.mkdir(parents=True)
         self._own = {"TRAINRIG_OUTPUT": str(self.output), "TRAINRIG_KERAS": "1" if keras else ""}
+        self._own["TRAINRIG_RUN"] = run
 
     def next_environment(self, **env):
         self._attempt += 1
@@ -47,11 +48,29 @@ class Job:
         logs = {path.name: path.read_text() for path in self.folder.glob("*.csv")}
         return json.loads((self.folder / f"stages-{rank}.json").read_text()), logs
 
+    def result(self, case):
+        return json.loads((self.folder / f"{case}.json").read_text())
+
     @property
     def rows(self):
         return [
             json.loads(line) for line in (self.output / "keras-fit/metrics.jsonl").read_text().splitlines()
         ]
+
+
+class Pair:
+    """Two runs of a script's cases. One is stopped in each case, at a fit, epoch and batch, and resumed."""
+
+    def __init__(self, folder, script, stops):
+        self.unbroken = Job(folder / "unbroken", *stops).run(0, script)
+        self.broken = Job(folder / "broken", *stops)
+        self.log = self.broken.run(0, script, **{f"STOP_{name}": place for name, place in stops.items()}).log
+        assert self.log.count("SIGTERM: saved") == len(stops), self.log
+        self.log += self.broken.run(0, script).log
+
+    def assert_no_step_repeated(self):
+        assert [line for line in self.log.splitlines() if "from the beginning" in line] == []
+        assert self.log.count("\ntrained ") == self.unbroken.log.count("\ntrained ")
 
 
 def _main(folder, argv, env):

@@ -2,11 +2,15 @@
 
 import json
 import os
+import shutil
 import signal
+from pathlib import Path
 
 import pytest
 
 from tests.trainer.fit.scripts import Job
+from trainer.tune.records import hardware
+from trainrig.results.tuned import tuned_records
 
 TERM, KILL = -signal.SIGTERM, -signal.SIGKILL
 
@@ -44,11 +48,11 @@ def test_a_kill_repeats_only_what_followed_the_explicit_callbacks_last_checkpoin
     assert logs["fit-1.csv"] == expected_logs["fit-1.csv"]
 
 
-def test_the_scripts_own_backup_takes_precedence_and_still_gets_curves(tmp_path):
-    job = Job(tmp_path, "backup", "one").run(TERM, SIGNAL="1 2 3 SIGTERM")
-    assert job.run().trained[0] == (1, 2, 0) and "own BackupAndRestore" in job.log
+def test_a_kill_loses_no_epoch_that_the_scripts_own_backup_has(tmp_path):
+    job = Job(tmp_path, "backup", "one").run(KILL, SIGNAL="1 2 3 SIGKILL")
+    assert job.run().trained[0] == (1, 2, 0) and "Fit 1 resumes in epoch 3." in job.log
     assert [row["step"] for row in job.rows] == [6, 12, 18, 24]
-    assert not list(job.output.rglob("*.npz"))
+    assert job.results()[0][0]["epochs"] == [0, 1, 2, 3] and not (tmp_path / "backup").exists()
 
 
 def test_a_fit_that_the_scripts_own_handler_cut_short_is_not_finished(tmp_path, untouched):
@@ -58,3 +62,33 @@ def test_a_fit_that_the_scripts_own_handler_cut_short_is_not_finished(tmp_path, 
     (checkpoint,) = job.output.rglob("*.npz")
     os.truncate(checkpoint, 500)
     assert job.run(KILL, SIGNAL="1 0 0 SIGKILL").log.count("cannot be read") == 1
+
+
+def test_format_1_resumes_if_the_script_seeds_itself(tmp_path):
+    folder = Path(__file__).with_name("format_1")
+
+    def resumed(name, **env):
+        job = Job(tmp_path / name)
+        shutil.copytree(folder / "keras-fit", job.output / "keras-fit")
+        return job.run(script=folder / "train.py", TRAINRIG_ATTEMPT="2", **env)
+
+    job, unseeded = resumed("seeded"), resumed("unseeded", UNSEEDED="1")
+    assert "Fit 1 had finished" in job.log and "Fit 2 resumes in epoch 2 after batch 2." in job.log
+    expected = Job(tmp_path / "untouched", keras=False).run(script=folder / "train.py").results()[0]
+    for stage, whole in zip(job.results()[0], expected, strict=True):
+        assert stage == {name: pytest.approx(values, rel=1e-4) for name, values in whole.items()}
+    assert unseeded.log.count("format 1, which does not show what it was trained on") == 2
+    assert (
+        [row["step"] for row in job.rows] == [row["step"] for row in unseeded.rows] == [4, 8, 12, 16, 20, 24]
+    )
+
+
+def test_format_1_of_the_tuned_settings_is_applied(tmp_path):
+    record = {"format": 1, "hardware": hardware(), "workload": {"command": ["python", "cases.py"]}}
+    (tmp_path / "runs").mkdir()
+    (tmp_path / "runs/tuned-keras.json").write_text(
+        json.dumps([record | {"settings": {"steps_per_call": 2}}])
+    )
+    tuned, script = json.dumps(tuned_records(tmp_path, keras=True)), Path(__file__).with_name("cases.py")
+    job = Job(tmp_path, "diverges").run(0, script, TRAINRIG_KERAS_TUNED=tuned)
+    assert job.trained == [(1, 0, 1), (1, 1, 1)]
