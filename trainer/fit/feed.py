@@ -17,6 +17,7 @@ from .pipelines import has_cache
 from .state import ModelState, steps_per_call
 
 _DATA_ARGUMENTS = ("x", "y", "batch_size", "class_weight", "sample_weight")
+_ARRAY_ADAPTER = "TensorLikeDataAdapter"
 _LAZY_TRAINER = "keras.src.backend.tensorflow.trainer"
 #: For each of the script's iterators, the batches that a finished `fit` would have taken from it.
 _skipped: dict[Iterator[Any], int] = {}
@@ -56,7 +57,8 @@ def catch_up(live: ModelState, saved: Checkpoint, may_read: bool = True) -> bool
     may_read = may_read and _may_reread()
     position, reader, variables = saved.position, Reader(live, saved), _variables_of_fit()
     if not _has_epoch_iterator(live.model):
-        is_stream = may_read and not variables["data_handler"]._adapter.should_recreate_iterator()
+        adapter = variables["data_handler"]._adapter
+        is_stream = may_read and not (adapter.should_recreate_iterator() or is_a(adapter, _ARRAY_ADAPTER))
         if is_stream and "iterator" in variables:
             _note_reading(position.step)
             _advance(variables["iterator"], position.step)

@@ -2,6 +2,7 @@
 
 import contextlib
 import inspect
+import warnings
 from typing import Any
 
 import numpy as np
@@ -106,12 +107,14 @@ def _own_weights(layer: Any) -> list[Any]:
 
 
 def _is_unseeded_initialiser(value: Any) -> bool:
-    # Keras 3 picks a seed for it, and then always draws the same numbers.
-    return is_keras(value, "Initializer") and getattr(value, "_init_seed", 0) is None
+    # Keras picks a seed for it, and then always draws the same numbers.
+    return is_keras(value, "Initializer") and getattr(value, "_init_seed", getattr(value, "seed", 0)) is None
 
 
 def _draws(initialiser: Any, weight: Any, array: Any) -> bool:
-    with contextlib.suppress(Exception):  # It may be meant for a weight of another shape.
+    # It may be meant for a weight of another shape, and tf-keras warns when it is called twice.
+    with contextlib.suppress(Exception), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
         drawn = initialiser(tuple(weight.shape), weight.dtype)
         return bool(np.array_equal(drawn.cpu() if hasattr(drawn, "detach") else drawn, array))
     return False

@@ -84,7 +84,7 @@ def _with_checkpoint(
     earlier = plan.path.with_stem(earlier_name)
     if plan.path.exists():
         return replace(plan, saved=_load(plan.path, title), replaced=earlier_name, overrides_backup=True)
-    if is_first_attempt() or _resumed:
+    if is_first_attempt():
         return plan
     if rival := _closest_rival(plan.path, training):
         name, header, differences = rival
@@ -127,10 +127,11 @@ def _closest_rival(path: Path, training: Training) -> tuple[str, Header, list[st
         if other.stem not in _named:
             with contextlib.suppress(Unreadable):
                 header = checkpoint.load_header(other)
+                is_past = bool(_resumed) and header.position.finished
                 differences = [
                     name for name, fact in training.facts.items() if header.facts.get(name) != fact
                 ]
-                rivals += [(other.stem, header, differences)] if differences else []
+                rivals += [(other.stem, header, differences)] if differences and not is_past else []
     return min(rivals, key=lambda rival: (len(rival[2]), rival[1].position.finished), default=None)
 
 
