@@ -161,6 +161,12 @@ USER: Mapping[str, tuple[Grant, ...]] = {
         ),
         Grant("Subnet", ("compute.subnetworks.get",), "`machines.subnet`", role="roles/compute.viewer"),
         Grant(
+            "History",
+            ("logging.logEntries.list",),
+            "Dating a preemption, without which the node counts until `run` sees that it is gone",
+            role="roles/logging.viewer",
+        ),
+        Grant(
             "Fetch",
             _actions("storage.objects.", "list get"),
             _FETCHING,

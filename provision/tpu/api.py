@@ -47,6 +47,7 @@ class Api(Session):
         self.project: str = project
         self.tpu_url = f"{endpoint or 'https://tpu.googleapis.com'}/v2"
         self.compute_url = f"{endpoint or 'https://compute.googleapis.com'}/compute/v1/projects/{project}"
+        self.logging_url = f"{endpoint or 'https://logging.googleapis.com'}/v2"
         self.credentials = credentials
         self._session = AuthorizedSession(credentials)
         self._session.trust_env = not is_loopback(endpoint)

@@ -147,7 +147,7 @@ class Tpu(Cloud):
         return resources.with_host_keys(self._api, machine)
 
     def machine_end(self, region: str, machine_id: str, started: float, now: float) -> MachineEnd | None:
-        return resources.machine_end(self._api, machine_id, self._machines.queued)
+        return resources.machine_end(self._api, machine_id, self._machines.queued, started)
 
     def delete(self, resource: Resource) -> None:
         if resource.kind == "firewall":

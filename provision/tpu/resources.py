@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
+from datetime import datetime, timezone
 
-from trainrig.provision.errors import AlreadyGone, Denied, NotYet, Refused
+from trainrig.provision.errors import AlreadyGone, Denied, NotYet, Refused, TryAgain
 from trainrig.provision.provider import MachineEnd
 from trainrig.provision.resources import Endpoint, Resource, State, epoch_seconds, has_tags
 from trainrig.provision.tpu.api import Api, Json
@@ -62,18 +63,35 @@ def with_host_keys(api: Api, machine: Resource) -> Resource:
     )
 
 
-def machine_end(api: Api, machine_id: str, queued: bool) -> MachineEnd | None:
-    """Neither a node nor a queued resource carries the time of its last change of state."""
+def machine_end(api: Api, machine_id: str, queued: bool, started: float) -> MachineEnd | None:
     parent, _, name = machine_id.rpartition("/nodes/")
     if queued:
         # The service deletes a queued resource's preempted node, and marks the request as its own doing.
         with suppress(AlreadyGone):
             state = api.call("GET", f"{parent}/queuedResources/{name}").get("state", {})
             if state.get("state") in ("SUSPENDING", "SUSPENDED"):
-                return MachineEnd(state.get("stateInitiator") == "SERVICE", None)
+                is_reclaimed = state.get("stateInitiator") == "SERVICE"
+                return MachineEnd(is_reclaimed, _terminated_at(api, name, started) if is_reclaimed else None)
     for node in api.in_zone(parent.rpartition("/")[2], "nodes"):
         if node["name"].endswith(f"/{name}") and _NODE_STATES.get(node.get("state", "")) == "reclaimed":
-            return MachineEnd(True, None)
+            return MachineEnd(True, _terminated_at(api, name, started))
+    return None
+
+
+def _terminated_at(api: Api, name: str, started: float) -> float | None:
+    """Asks the audit log, because a node does not carry the time of its last change of state."""
+    since = datetime.fromtimestamp(started, timezone.utc).strftime("%Y-%m-%dT%H:%M:%SZ")
+    query = {
+        "resourceNames": [f"projects/{api.project}"],
+        "filter": 'protoPayload.methodName=("tpu.nodes.terminate" OR "tpu.nodes.restart") AND '
+        f'protoPayload.resourceName:"/nodes/{name}" AND timestamp>="{since}"',
+        "orderBy": "timestamp desc",
+    }
+    with suppress(Refused, TryAgain):
+        # A node is also terminated for maintenance, and is then restarted.
+        for entry in api.send("POST", f"{api.logging_url}/entries:list", query).json().get("entries", [])[:1]:
+            if entry["protoPayload"]["methodName"] == "tpu.nodes.terminate":
+                return epoch_seconds(entry["timestamp"])
     return None
 
 

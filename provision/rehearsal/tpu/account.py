@@ -31,6 +31,7 @@ _ROUTES = {
     "ListQueuedResources": f"GET /v2/({_ZONE})/queuedResources",
     "GetQueuedResource": f"GET /v2/({_ZONE}/queuedResources/[^/]+)",
     "DeleteQueuedResource": f"DELETE /v2/({_ZONE}/queuedResources/[^/]+)",
+    "ListLogEntries": "POST /v2/entries:list()",
     "GetProject": "GET /compute/v1/projects/([^/]+)",
     "GetSubnetwork": f"GET {_COMPUTE}/regions/[^/]+/subnetworks/([^/]+)",
     "ListFirewalls": f"GET {_COMPUTE}/global/firewalls()",
@@ -53,6 +54,7 @@ _PERMISSIONS = {
     "ListQueuedResources": "tpu.nodes.list",
     "GetQueuedResource": "tpu.nodes.get",
     "DeleteQueuedResource": "tpu.nodes.delete",
+    "ListLogEntries": "logging.logEntries.list",
     "GetProject": "compute.projects.get",
     "GetSubnetwork": "compute.subnetworks.get",
     "ListFirewalls": "compute.firewalls.list",
@@ -177,6 +179,8 @@ class StandInAccount(Account):
         name, body = call.parameters["name"], call.parameters["body"]
         if call.action == "ListLocations":
             return catalogue.locations()
+        if call.action == "ListLogEntries":
+            return _page(call, "entries", self._nodes.log_entries(body))
         types = catalogue.types(zone_of(name))
         match call.action:
             case "ListAcceleratorTypes":

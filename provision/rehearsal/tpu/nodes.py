@@ -31,6 +31,7 @@ class Nodes:
         self.all: dict[str, Node] = {}
         self.operations: dict[str, Json] = {}
         self._shared = shared
+        self._preempted_at: dict[str, float] = {}
 
     def create(self, parent: str, node_id: str, body: Json, spot: bool) -> Json:
         name, shared = f"{parent}/nodes/{node_id}", self._shared
@@ -149,7 +150,18 @@ class Nodes:
             elif state == "READY" and machine and machine.is_reclaimed(now):
                 # It holds its quota until it is deleted.
                 self._shared.machines.pop(name).destroy()
-                node.body["state"] = "PREEMPTED"
+                node.body["state"], self._preempted_at[name] = "PREEMPTED", machine.reclaim_at or now
+
+    def log_entries(self, query: Json) -> list[Json]:
+        """The audit log holds only preemptions, and is searched only by a part of a node's name."""
+        part = re.search(r'protoPayload\.resourceName:"([^"]+)"', query.get("filter", ""))
+        if not (query.get("resourceNames") and part):
+            raise Rejection(400, "INVALID_ARGUMENT", "resourceNames and a filter on the node are required.")
+        return [
+            {"timestamp": stamp(at), "protoPayload": {"methodName": method, "resourceName": name}}
+            for name, at in self._preempted_at.items()
+            if part[1] in name and (method := "tpu.nodes.terminate") in query["filter"]
+        ]
 
 
 def _chips(body: Json) -> int:
