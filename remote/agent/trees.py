@@ -18,6 +18,8 @@ if TYPE_CHECKING:
 
 _PUSH_PATIENCE_SECONDS = 120
 """How long a starting job lets another terminal's push go on."""
+_STALLED_SECONDS = 5
+"""A push that has received nothing for this long gives way to another."""
 
 
 def _manifest_path(tree: str) -> str:
@@ -81,6 +83,7 @@ def receive(channel: Channel, tree: str, version: str, deleted: list[str]) -> di
 
     def before_folders(frame: Frame) -> Frame:
         """An empty folder is made as it arrives, ahead of any commit."""
+        os.utime(lock)  # This tells a second push that this one is alive.
         for kind, *details in frame[0]["records"]:
             if kind == "folder":
                 own.clear_way(f"{details[0]}/any")
@@ -96,8 +99,7 @@ def receive(channel: Channel, tree: str, version: str, deleted: list[str]) -> di
         reached = reached if receiver.changed_while_read else version
     finally:
         write_record(_manifest_path(tree), {"version": reached, "files": files})
-        if os.path.isdir(staging):
-            os.rmdir(staging)
+        remove_path(staging)
         os.ftruncate(lock, 0)  # The next holder must not be taken for this process.
         os.close(lock)
     return {"changed": receiver.changed_while_read, "kept": own.report()}
@@ -169,8 +171,13 @@ class _MadeOnHost:
 def lock_tree(tree: str, may_be_ended: bool = True) -> int:
     """Lock a tree. An earlier push whose connection stalled would hold it for ever, and is ended."""
     path = _manifest_path(tree) + ".lock"
-    give_up = time.monotonic() + (0 if may_be_ended else _PUSH_PATIENCE_SECONDS)
-    while (lock := take_lock(path)) is None and time.monotonic() < give_up:
+    give_up = time.monotonic() + _PUSH_PATIENCE_SECONDS
+
+    def is_worth_waiting() -> bool:
+        is_alive = abs(time.time() - os.stat(path).st_mtime) < _STALLED_SECONDS
+        return is_alive if may_be_ended else time.monotonic() < give_up
+
+    while (lock := take_lock(path)) is None and is_worth_waiting():
         time.sleep(0.02)
     if lock is None:
         with open(path) as file:
