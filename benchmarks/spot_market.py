@@ -15,8 +15,7 @@ from pydantic import BaseModel, Field, ValidationError
 from trainrig.provision.spot_policy import Advice, Lease, Outlook, advise, safety_margin
 
 HOUR = 3600
-Policy = Callable[[Outlook], Advice | None]
-"""None gives the job up."""
+Policy = Callable[[Outlook], Advice]
 
 
 class BadTraces(ValueError):
@@ -90,8 +89,6 @@ def replay(market: Market, job: Job, policy: Policy = as_run_asks, start: int = 
                     began=0,
                 )
             )
-            if advice is None:
-                break
             result.decisions.append((now, advice))
             look_at = now + advice.look_again
             granted = next((zone for zone in advice.try_spot if market.zones[zone][start + tick]), None)

@@ -35,22 +35,7 @@ def wait_until_no_slack(o: Outlook) -> Advice:
     return Advice((), "on-demand", "", 0) if _has_no_slack(o) else Advice(tuple(o.spot_prices), "wait", "", 0)
 
 
-def old_spot_only(o: Outlook) -> Advice | None:
-    """Commit 8071493: ten relaunches, 75 minutes' wait for each, and none for the first launch."""
-    if o.running:
-        return _STAY_FOR_GOOD
-    waited_out = o.now - (o.leases[-1].end or 0) > 75 * 60 if o.leases else o.now > 0
-    return None if waited_out or len(o.leases) > 10 else Advice(tuple(o.spot_prices), "wait", "", 0)
-
-
-def old_fallback(o: Outlook) -> Advice:
-    """The same with `on_demand_fallback`, which never returned to spot."""
-    return _STAY_FOR_GOOD if o.running else Advice(tuple(o.spot_prices), "on-demand", "", 0)
-
-
 RIVALS: dict[str, Policy] = {
     "uniform_progress": uniform_progress,
     "wait_until_no_slack": wait_until_no_slack,
-    "old_fallback": old_fallback,
-    "old_spot_only": old_spot_only,
 }

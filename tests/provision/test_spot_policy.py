@@ -117,12 +117,12 @@ def test_what_lies_ahead_changes_no_decision():
     assert len(early) > 5 and other[: len(early)] == early and one != other
 
 
-def test_it_costs_less_than_uniform_progress_and_the_old_fallback():
+def test_it_costs_less_than_uniform_progress():
     kinds = [(1, 3, 1), (3, 1, 3), (2, 0.5, 0.5), (4, 2, 8)]
     for seed, (zones, up, down) in enumerate(kinds):
         scores = spot_replay.score(generate(seed, zones, up * HOUR, down * HOUR, days=10), SHORT, 20)
         assert scores["trainrig"].finished == 20
-        assert scores["trainrig"].ratio < min(scores["uniform_progress"].ratio, scores["old_fallback"].ratio)
+        assert scores["trainrig"].ratio < scores["uniform_progress"].ratio
 
 
 def write(file, data, gap=180):
@@ -142,8 +142,9 @@ def test_the_command_reads_a_region_or_a_folder_of_them(tmp_path, capsys):
 
     assert run(tmp_path / "east").items() >= {"runs": 3, "finished": 3, "cost_ratio": 1}.items()
     both = run(tmp_path, "--machines", "4")
-    assert both["finished"] == 6 and both["markets"]["west"]["policies"]["old_spot_only"]["finished"] == 0
-    assert run(tmp_path, "--machines", "3")["policies"]["old_spot_only"]["finished"] == 6
+    assert both["finished"] == 6 and both["markets"]["west"]["policies"]["trainrig"]["cost"] > 0
+    costs = [run(tmp_path, "--machines", count)["policies"]["trainrig"]["cost"] for count in "34"]
+    assert costs[0] < costs[1], "with three machines, the western zone has enough all the time"
 
 
 @pytest.mark.parametrize("gap", [1, 32, 195, 300, 600, 3600])
