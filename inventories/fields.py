@@ -5,10 +5,11 @@ from __future__ import annotations
 import ipaddress
 import re
 import shlex
+from collections.abc import Callable
 from pathlib import PurePosixPath
 from typing import Annotated, Any
 
-from pydantic import AfterValidator, BeforeValidator, Field, WithJsonSchema
+from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo, WithJsonSchema
 from pydantic_core import PydanticCustomError
 
 from trainrig.inventories.destinations import split_destination
@@ -16,6 +17,8 @@ from trainrig.inventories.durations import parse_duration
 from trainrig.inventories.errors import did_you_mean
 from trainrig.inventories.providers import REGISTRY
 
+STORED = "stored"
+"""The validation context of an inventory that is read from a record."""
 BUCKET_SCHEMES = tuple(info.bucket_scheme for info in REGISTRY.values() if info.bucket_scheme)
 # S3's older buckets may have long names, capitals and underscores.
 _BUCKET_NAMES = {
@@ -47,7 +50,16 @@ def matching(pattern: str, wanted: str) -> AfterValidator:
             raise ValueError(f"'{value}' is not {wanted}")
         return value
 
-    return AfterValidator(check)
+    return _when_typed(check)
+
+
+def _when_typed(check: Callable[[str], str]) -> AfterValidator:
+    """A stored inventory skips the check, because a cluster whose record fails cannot be removed."""
+
+    def unless_stored(value: str, info: ValidationInfo) -> str:
+        return value if info.context == STORED else check(value)
+
+    return AfterValidator(unless_stored)
 
 
 def _as_list(value: Any) -> Any:
@@ -120,9 +132,9 @@ Name = Annotated[
 Identifiers = Annotated[
     tuple[Annotated[Text, matching(r"[^\s,]+", "one name. Write several like [a, b]")], ...], Several
 ]
-BucketUrl = Annotated[Text, AfterValidator(_bucket)]
-Destinations = Annotated[tuple[Annotated[str, AfterValidator(_destination)], ...], Several]
-JumpHosts = Annotated[Text, AfterValidator(_jump_hosts)]
+BucketUrl = Annotated[Text, _when_typed(_bucket)]
+Destinations = Annotated[tuple[Annotated[str, _when_typed(_destination)], ...], Several]
+JumpHosts = Annotated[Text, _when_typed(_jump_hosts)]
 GpuRequest = Annotated[
     str, matching(r"[A-Za-z0-9][\w .-]*(:[1-9]\d*)?", 'a GPU. Write it like T4 or "A10G:4"')
 ]

@@ -3,26 +3,32 @@
 from __future__ import annotations
 
 import fcntl
+import logging
+import math
 import os
+import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 
 from trainrig.inventories.retry import Backoff, retry
 
+_SUSPECT_SECONDS = 2
+
 
 def write_atomically(path: Path, content: str | bytes, *, private: bool = False) -> None:
     """Readers and crashes see the old content or the new. Text is UTF-8. `private` is for its owner only."""
-    partial = path.with_name(f".partial-{os.urandom(6).hex()}")
-    descriptor = os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600 if private else 0o666)
+    staged = path.with_name(f".partial-{os.urandom(6).hex()}")
+    descriptor = os.open(staged, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600 if private else 0o666)
     try:
         with open(descriptor, "wb") as file:
             file.write(content.encode() if isinstance(content, str) else content)
             file.flush()
             os.fsync(descriptor)
-        os.replace(partial, path)
+        os.replace(staged, path)
     finally:
-        partial.unlink(missing_ok=True)
+        staged.unlink(missing_ok=True)
 
 
 @contextmanager
@@ -34,9 +40,18 @@ def file_lock(path: Path, wait: float | None = None) -> Iterator[bool]:
     # filelock does the same, but its import would add a few percent to every command.
     path.parent.mkdir(parents=True, exist_ok=True)
     with path.open("a") as file:
-        flags = fcntl.LOCK_EX | (0 if wait is None else fcntl.LOCK_NB)
+        wake_at = time.monotonic() + _SUSPECT_SECONDS
+
+        def wake_holder(_: BaseException) -> None:
+            nonlocal wake_at
+            if time.monotonic() >= wake_at:
+                wake_at = time.monotonic() + _SUSPECT_SECONDS
+                _resume_suspended_holders(path)
+
+        backoff = Backoff(0.005, 0.1, timeout=math.inf if wait is None else wait)
         try:
-            retry(lambda: fcntl.flock(file, flags), BlockingIOError, Backoff(0.02, 0.1, timeout=wait or 0))
+            take = partial(fcntl.flock, file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            retry(take, BlockingIOError, backoff, before_pause=wake_holder)
             obtained = True
         except BlockingIOError:
             obtained = False
@@ -44,3 +59,18 @@ def file_lock(path: Path, wait: float | None = None) -> Iterator[bool]:
             yield obtained
         finally:
             fcntl.flock(file, fcntl.LOCK_UN)  # A child that was forked meanwhile shares the descriptor.
+
+
+def _resume_suspended_holders(path: Path) -> None:
+    """A command that Ctrl-Z caught with the lock would keep it for ever, so it goes on, as after `bg`."""
+    import psutil
+
+    for process in psutil.process_iter(["status"]):
+        with suppress(psutil.Error):
+            if process.info["status"] == psutil.STATUS_STOPPED and any(
+                os.path.realpath(path) == file.path for file in process.open_files()
+            ):
+                logging.getLogger("trainrig").warning(
+                    "Process %d is suspended and holds %s, so it is resumed.", process.pid, path
+                )
+                process.resume()

@@ -39,7 +39,7 @@ def bake(cluster: Cluster, fingerprint: str, report: Report) -> Image:
     """Save the first host's disk without a restart, so run `sync` there first. A stack is baked only once."""
     client = connect_to(cluster)
     baker = _baker(client)
-    machine = client.machines_of(cluster).get(cluster.slots[0].name) if cluster.slots else None
+    machine = client.machines_of(cluster).get(cluster.serving[0].name) if cluster.serving else None
     if machine is None or machine.state != "running":
         raise ProvisionError(f"The first machine of {cluster.name} is not running.", "See `trainrig status`.")
     stack, disk_gb = {STACK_TAG: ownership.label(fingerprint)}, cluster.inventory.machines.disk_gb

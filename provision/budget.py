@@ -1,11 +1,12 @@
-"""A budget, turned into time."""
+"""A budget, turned into time. These functions are pure."""
 
 from __future__ import annotations
 
 import math
+from collections.abc import Collection, Iterable
 
 from trainrig.inventories.schema import Inventory
-from trainrig.provision.cluster import Cluster
+from trainrig.provision.cluster import Cluster, Rental
 from trainrig.provision.offers import Offer
 from trainrig.provision.provider import Traits
 
@@ -23,26 +24,71 @@ def price_ceiling(offer: Offer, inventory: Inventory, traits: Traits) -> float |
 
 
 def hourly_ceiling(offer: Offer, inventory: Inventory) -> float | None:
-    """For the whole cluster, disks included."""
+    """Returns the most that the whole cluster costs in an hour, disks included."""
     return None if offer.ceiling is None else inventory.machines.count * (offer.ceiling + offer.disk_price)
 
 
-def seconds_bought(offer: Offer, inventory: Inventory, spent: float | None = 0) -> float:
-    """What is left of the budget buys this long. An unknown price buys nothing."""
+def hourly_ceiling_of(offers: Iterable[Offer]) -> float:
+    """Returns the most that one machine of each offer costs in an hour. An unknown price has no bound."""
+    return sum(math.inf if offer.ceiling is None else offer.ceiling + offer.disk_price for offer in offers)
+
+
+def seconds_bought(offer: Offer, inventory: Inventory) -> float:
+    """Returns how long the whole budget rents this offer. An unknown price buys nothing."""
     budget, hourly = inventory.limits.budget, hourly_ceiling(offer, inventory)
     if budget is None or hourly == 0:
         return math.inf
-    if hourly is None or spent is None:
-        return 0
-    return max(0, budget - spent) / hourly * 3600
+    return 0 if hourly is None else budget / hourly * 3600
 
 
-def budget_left(cluster: Cluster) -> float | None:
-    """None without a budget."""
-    budget, spent = cluster.inventory.limits.budget, cluster.cost_at_ceiling()
-    return None if budget is None else max(0, budget - (budget if spent is None else spent))
+def most_it_can_cost(cluster: Cluster, now: float = 0, except_after_now: Collection[str] = ()) -> float:
+    """Returns what the machines cost at their ceilings if each runs to its end, or those named until now."""
+    costs = (
+        rental.cost(lambda offer: offer.ceiling, 0, now if rental.name in except_after_now else math.inf)
+        for rental in cluster.rentals
+        if rental.deadline
+    )
+    return sum(math.inf if cost is None else cost for cost in costs)
 
 
-def affordable_until(cluster: Cluster, spent: float | None) -> float:
-    """When the budget runs out, if its machines cost their ceiling from now on."""
-    return cluster.now() + (seconds_bought(cluster.offer, cluster.inventory, spent) if cluster.offer else 0)
+def overspend(cluster: Cluster) -> float:
+    """Returns by how much the cluster passes its budget or its worst case, if nobody ever acts again."""
+    return -min(_unspent(cluster, most_it_can_cost(cluster)))
+
+
+def budget_left(cluster: Cluster, now: float) -> float | None:
+    """Returns what has not been spent by now, or None if there is no budget."""
+    left, _ = _unspent(cluster, most_it_can_cost(cluster, now, [rental.name for rental in cluster.rentals]))
+    return None if left == math.inf else max(0, left)
+
+
+def affordable_until(
+    cluster: Cluster,
+    now: float,
+    *,
+    new: Iterable[Offer] = (),
+    moving: Collection[Rental] = (),
+    set_aside: float = 0,
+    for_traffic: float = 0,
+    share: float = 1,
+    within_plan: bool = True,
+) -> float:
+    """Returns the latest deadline for `new` and `moving` machines, if all others run to their own ends.
+
+    Every deadline comes from here, so the budget and the plan's worst case hold with nobody watching.
+    `set_aside` is kept back from both, and `for_traffic` from the budget, of whose rest `share` is used.
+    """
+    spent = most_it_can_cost(cluster, now, [rental.name for rental in moving]) + set_aside
+    of_budget, of_worst_case = _unspent(cluster, spent)
+    left = min((of_budget - for_traffic) * share, of_worst_case if within_plan else math.inf)
+    hourly = hourly_ceiling_of([*new, *(rental.offer for rental in moving)])
+    return math.inf if left == math.inf or hourly == 0 else now + max(0, left) / hourly * 3600
+
+
+def _unspent(cluster: Cluster, on_machines: float) -> tuple[float, float]:
+    """Returns what is left of the budget, and of the worst case, which leaves traffic out."""
+    budget, worst_case = cluster.inventory.limits.budget, cluster.worst_case
+    return (
+        math.inf if budget is None else budget - on_machines - cluster.traffic_cost(),
+        worst_case - on_machines if worst_case else math.inf,
+    )

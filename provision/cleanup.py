@@ -120,7 +120,7 @@ def _verdict(client: ProviderClient, resources: tuple[Resource, ...]) -> tuple[V
                 return "in use", "it is being launched"
         if known.phase == "up" and (has_machines or known.seconds_left() != 0):
             return "in use", f"it is up for {known.project}; `down` removes it"
-        if known.phase == "launching" and known.is_relaunch and known.seconds_left() != 0:
+        if known.phase == "launching" and known.has_had_machines and known.seconds_left() != 0:
             return "in use", "it is waiting for a relaunch; `down` removes it"
         return "orphaned", "its machines have ended" if known.phase == "up" else f"it was left {known.phase}"
     for record in ledger.scan().damaged:

@@ -45,13 +45,14 @@ class ProviderClient:
         return self.retry(lambda: self.provider.resources(region, ownership.selector(cluster)))
 
     def machines_of(self, cluster: Cluster) -> dict[str, Resource]:
-        """The current attempt's machines, by name."""
-        listed = self.resources_of(cluster, cluster.offer.region) if cluster.offer else []
-        names = {slot.name for slot in cluster.slots}
+        """Lists the machines that are launching or up, by name."""
+        names = {r.name: r.offer.region for r in cluster.rentals if r.state in ("launching", "up")}
+        listed = [r for region in set(names.values()) for r in self.resources_of(cluster, region)]
         return {r.name: r for r in listed if r.kind == "machine" and r.name in names}
 
 
-def connect(inventory: Inventory, rehearse: bool = False) -> ProviderClient:
+def connect(inventory: Inventory, rehearse: bool = False, to_launch: bool = True) -> ProviderClient:
+    """In a rehearsal, `to_launch` gives the stand-in account what the inventory names."""
     build = _provider_class(inventory.provider)
     cloud = inventory.cloud
     if inventory.limits.finish_within and REGISTRY[inventory.provider].rents:
@@ -62,7 +63,8 @@ def connect(inventory: Inventory, rehearse: bool = False) -> ProviderClient:
         from trainrig.provision.rehearsal.client import stand_in
 
         rehearsal = stand_in()
-        rehearsal.seed_account(inventory)
+        if to_launch:
+            rehearsal.seed_account(inventory)
         provider = build(inventory, rehearsal.access())
         account = LOOPBACK_TIMEOUTS.retry(provider.account, attempts=5)
         return ProviderClient(provider, account, LOOPBACK_TIMEOUTS, rehearsal.caller_url, rehearsal.locate)
@@ -74,8 +76,8 @@ def connect(inventory: Inventory, rehearse: bool = False) -> ProviderClient:
     )
 
 
-def connect_to(cluster: Cluster) -> ProviderClient:
-    client = connect(cluster.inventory, cluster.rehearsal)
+def connect_to(cluster: Cluster, to_launch: bool = False) -> ProviderClient:
+    client = connect(cluster.inventory, cluster.rehearsal, to_launch)
     check_account(cluster, client.account)
     return client
 

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import math
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Literal
 
@@ -14,26 +16,66 @@ from trainrig.provision.offers import Offer
 from trainrig.provision.resources import Kind
 
 Phase = Literal["launching", "up", "going down"]
+EndReason = Literal["reclaimed", "gone", "moved", "failed", "down"]
+PriceOf = Callable[[Offer], float | None]
 
 
 def stop_margin(lifetime: float) -> float:
-    """How long before the deadline a job is asked to save."""
+    """Returns how long before the deadline a job is asked to save."""
     return min(600, max(10, lifetime / 10))
 
 
 @dataclass(frozen=True)
 class Rental:
-    """A stretch of time for which `count` machines were paid at the offer's prices."""
+    """One machine, from the request for it to its deletion."""
 
+    name: str
+    place: int
+    """Which of the cluster's `machines.count` machines it is. A replacement takes the same place."""
     offer: Offer
-    count: int
     start: float
+    state: Literal["launching", "up", "deleting", "deleted"] = "launching"
+    """"launching" lasts until it has an address, and "deleting" until the cloud confirms that."""
+    deadline: float | None = None
+    """The latest deadline that the machine may hold."""
+    deadline_is_moving: bool = False
+    """The cloud or a host may not hold `deadline` yet."""
+    lifetime: float | None = None
+    """While a first launch waits in the cloud's queue, how long the machine will live once it boots."""
     end: float | None = None
-    why_ended: str | None = None
-    """"reclaimed", "moved", "gone", "failed" or "down"."""
+    """When its billing stopped, or will stop according to a reclaim notice."""
+    why_ended: EndReason | None = None
+    """On a machine that is still `up`, this means that the cloud is taking it or has taken it."""
+    hosts: tuple[Host, ...] = ()
+    host_key: str | None = None
+    """The public half of the key in its user data."""
+    image: str | None = None
     average_price: float = 0
     settled_to: float = 0
-    """Up to this time a machine's price was `average_price`, by the cloud's price history."""
+    """Up to this time its price was `average_price`, by the cloud's price history."""
+
+    @property
+    def machine_id(self) -> str | None:
+        return self.hosts[0].machine_id if self.hosts else None
+
+    @property
+    def bills_until(self) -> float:
+        """The latest time at which it stops billing, if nobody acts."""
+        return min(self.end or math.inf, self.deadline or math.inf, self.start + (self.lifetime or math.inf))
+
+    def was_reclaimed_by(self, now: float) -> bool:
+        """A machine that has only had its notice may still hand over its results."""
+        return self.why_ended == "reclaimed" and self.end is not None and self.end <= now
+
+    def cost(self, price_of: PriceOf, since: float, until: float, settled: bool = True) -> float | None:
+        """Returns what the machine and its disk cost between two times, or None without a price."""
+        if (price := price_of(self.offer)) is None:
+            return None
+        start, end = max(self.start, since), min(until, self.bills_until)
+        seconds, known = max(0, end - start), max(0, min(end, self.settled_to) - start) * settled
+        return (
+            known * self.average_price + (seconds - known) * price + seconds * self.offer.disk_price
+        ) / 3600
 
 
 @dataclass(frozen=True)
@@ -42,7 +84,7 @@ class Transfer:
 
     name: str
     at: float
-    """Of its last bytes."""
+    """The time of its last bytes."""
     size: int
     cost: float
 
@@ -55,38 +97,9 @@ class Intent:
     name: str
     region: str
     at: float
-    """By this computer's clock."""
+    """This one time is by this computer's clock."""
     id: str | None = None
-    """Unset until the cloud answers."""
-
-
-@dataclass(frozen=True)
-class Slot:
-    """One machine of the current attempt."""
-
-    name: str
-    host_key: str | None = None
-    """The public half of the key in its user data."""
-
-
-@dataclass(frozen=True)
-class Replacement:
-    """Machines that are rented beside a cluster's own, to take their place."""
-
-    first_rental: int
-    """The cluster's rentals from this index on are theirs."""
-    old_end: float | None = None
-    """When the cloud ends the old machines, if that is before their deadline."""
-    phase: Phase = "launching"
-    hosts: tuple[Host, ...] = ()
-    offer: Offer | None = None
-    deadline: float | None = None
-    exposed_host_keys: tuple[str, ...] = ()
-    image: str | None = None
-    slots: tuple[Slot, ...] = ()
-
-
-_OF_THE_MACHINES = ("phase", "hosts", "offer", "deadline", "exposed_host_keys", "image", "slots")
+    """It is unset until the cloud answers."""
 
 
 @dataclass(frozen=True)
@@ -99,82 +112,73 @@ class Cluster:
     account: str
     rehearsal: bool
     launched_at: float
-    phase: Phase = "launching"
-    hosts: tuple[Host, ...] = ()
-    offer: Offer | None = None
-    deadline: float | None = None
+    is_going_down: bool = False
     clock_offset: float = 0
     """The cloud's clock minus this computer's."""
     rentals: tuple[Rental, ...] = ()
+    """They are in the order of their requests."""
     transfers: tuple[Transfer, ...] = ()
-    exposed_host_keys: tuple[str, ...] = ()
-    """Names of the hosts whose pinned key travelled in user data, and is still to be replaced."""
-    image: str | None = None
-    allow_from: tuple[str, ...] = ()
-    relaunches: int = 0
-    reclaimed: tuple[str, ...] = ()
-    """Ids of machines that are known to have been reclaimed. Clouds forget that quickly."""
     allowed_types: tuple[str, ...] = ()
     regions: tuple[str, ...] = ()
     """Every region in which something may have been created."""
-    attempt: int = 0
-    slots: tuple[Slot, ...] = ()
+    launches: int = 0
+    """How many offers have been tried. It keeps the machines' names apart."""
     intents: tuple[Intent, ...] = ()
     expires_at: float | None = None
-    """The end of `limits.lifetime`. A budget can make the deadline earlier."""
+    """The end of `limits.lifetime`, or of an extension. A budget can make the deadline earlier."""
+    worst_case: float | None = None
+    """The most that the plan said its machines could cost, which `extend` raises."""
+    relaunches: int = 0
     relaunch_limit_is_set: bool | None = None
-    """By the user, which the stored inventory cannot tell. Format 1 does not know."""
+    """Whether the user set `limits.relaunches`. A record of format 1 does not know."""
     fruitless_relaunches: int = 0
     """How many in a row have followed machines on which the job made no progress."""
     moves: int = 0
     """How often machines were given up by choice."""
     changeover: float | None = None
     """Seconds from a launch to the job's first step, as measured."""
-    retired: tuple[str, ...] = ()
-    """Names of earlier machines that are being deleted. A launch does not wait for them."""
-    replacement: Replacement | None = None
-    is_replacement: bool = False
-    """Set on what `as_replacement` returns, and never in the ledger."""
+
+    @cached_property
+    def serving(self) -> tuple[Rental, ...]:
+        """The machines that jobs use: in each place, the oldest that is up."""
+        oldest = {r.place: r for r in reversed(self.rentals) if r.state == "up"}
+        return tuple(oldest[place] for place in sorted(oldest))
+
+    @cached_property
+    def spares(self) -> tuple[Rental, ...]:
+        """The machines that are up, and wait for the deletion of the ones that they replace."""
+        names = {rental.name for rental in self.serving}
+        return tuple(r for r in self.rentals if r.state == "up" and r.name not in names)
+
+    @cached_property
+    def launching(self) -> tuple[Rental, ...]:
+        return tuple(rental for rental in self.rentals if rental.state == "launching")
+
+    @cached_property
+    def hosts(self) -> tuple[Host, ...]:
+        return tuple(host for rental in self.serving for host in rental.hosts)
 
     @property
-    def is_relaunch(self) -> bool:
-        """It has had machines before those that it has or is getting."""
-        return bool(self.relaunches or self.moves or self.is_replacement)
+    def phase(self) -> Phase:
+        return "going down" if self.is_going_down else "up" if self.serving else "launching"
 
-    def lifetime_end(self) -> float | None:
-        """`extend` may have moved the deadline beyond `limits.lifetime`."""
-        return max(filter(None, [self.expires_at, self.deadline]), default=None)
+    @property
+    def offer(self) -> Offer | None:
+        """That of the first machine, or else the last one that was rented."""
+        return next((rental.offer for rental in self.serving or self.rentals[-1:]), None)
 
-    def as_replacement(self) -> Cluster | None:
-        """The cluster as it will be, which is launched like any other. The ledger maps changes back.
+    @property
+    def deadline(self) -> float | None:
+        """The earliest of its machines' deadlines. Between machines, it is the end of the lifetime."""
+        rentals = [r for r in self.serving if not r.why_ended] or self.serving or self.launching
+        return min((r.deadline for r in rentals if r.deadline), default=self.expires_at)
 
-        The old machines count as paid to their end, so a budget holds even if nobody removes them.
-        """
-        if (new := self.replacement) is None:
-            return None
-        end = new.old_end or self.deadline
-        old = (r if r.end else replace(r, end=end) for r in self.rentals[: new.first_rental])
-        view = replace(
-            self,
-            **{name: getattr(new, name) for name in _OF_THE_MACHINES},
-            rentals=(*old, *self.rentals[new.first_rental :]),
-            expires_at=self.lifetime_end(),
-            retired=(*self.retired, *(slot.name for slot in self.slots)),
-            is_replacement=True,
-        )
-        return replace(view, phase="going down") if self.phase == "going down" else view
+    @property
+    def has_had_machines(self) -> bool:
+        return any(r.state != "launching" and r.why_ended != "failed" for r in self.rentals)
 
-    def with_replacement(self, view: Cluster) -> Cluster:
-        """The inverse of `as_replacement`."""
-        assert self.replacement
-        first = self.replacement.first_rental
-        return replace(
-            view,
-            **{name: getattr(self, name) for name in (*_OF_THE_MACHINES, "expires_at", "retired")},
-            replacement=replace(self.replacement, **{name: getattr(view, name) for name in _OF_THE_MACHINES}),
-            rentals=(*self.rentals[:first], *view.rentals[first:]),
-            is_replacement=False,
-        )
+    def rental_of(self, machine_id: str | None) -> Rental | None:
+        return next((r for r in self.rentals if machine_id and r.machine_id == machine_id), None)
 
     def now(self) -> float:
         return time.time() + self.clock_offset
@@ -186,7 +190,7 @@ class Cluster:
         return stop_margin((self.deadline or 0) - self.launched_at)
 
     def cost(self, since: float = 0) -> float | None:
-        """The estimate so far, with disks and traffic, in the offer's currency. None without a price."""
+        """Estimates the cost so far, with disks and traffic, in the offer's currency. None if unpriced."""
         return self._total(lambda offer: offer.price, since)
 
     def on_demand_cost(self, since: float = 0) -> float | None:
@@ -195,34 +199,15 @@ class Cluster:
     def traffic_cost(self, since: float = 0) -> float:
         return sum(transfer.cost for transfer in self.transfers if transfer.at >= since)
 
-    def with_traffic(self, name: str, size: int) -> Cluster:
-        earlier = next((t for t in self.transfers if t.name == name), Transfer(name, 0, 0, 0))
-        cost = size / 1e9 * (self.offer.traffic_price if self.offer else 0)
-        total = Transfer(name, self.now(), earlier.size + size, earlier.cost + cost)
-        return replace(self, transfers=(*(t for t in self.transfers if t.name != name), total))
+    def closed(self) -> Cluster:
+        """Returns the record as it is once every machine has been deleted, now."""
+        now = self.now()
+        ended = (
+            replace(r, end=min(now, r.bills_until), why_ended=r.why_ended or "down") for r in self.rentals
+        )
+        return replace(self, rentals=tuple(ended), is_going_down=True)
 
-    def cost_at_ceiling(self) -> float | None:
-        """The most that can have been spent. Budgets count this: the ceiling, where no price is settled."""
-        return self._total(lambda offer: offer.ceiling, 0)
-
-    def with_rental_ended(self, why: str) -> Cluster:
-        ended = (r if r.end else replace(r, end=self._end(r), why_ended=why) for r in self.rentals)
-        return replace(self, rentals=tuple(ended))
-
-    def _end(self, rental: Rental) -> float:
-        return rental.end or min(self.now(), self.deadline or self.now())
-
-    def _total(
-        self, price_of: Callable[[Offer], float | None], since: float, settled: bool = True
-    ) -> float | None:
-        total = self.traffic_cost(since)
-        for rental in self.rentals:
-            if (price := price_of(rental.offer)) is None:
-                return None
-            start, end = max(rental.start, since), self._end(rental)
-            seconds, known = max(0, end - start), max(0, min(end, rental.settled_to) - start) * settled
-            each = (
-                known * rental.average_price + (seconds - known) * price + seconds * rental.offer.disk_price
-            )
-            total += rental.count * each / 3600
-        return total
+    def _total(self, price_of: PriceOf, since: float, settled: bool = True) -> float | None:
+        now = self.now()
+        costs = [rental.cost(price_of, since, now, settled) for rental in self.rentals]
+        return None if None in costs else self.traffic_cost(since) + sum(cost or 0 for cost in costs)

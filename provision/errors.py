@@ -100,6 +100,10 @@ class GoingDown(ProvisionError):
         super().__init__(f"The cluster {name} is being taken down.", "Let `trainrig down` finish first.")
 
 
+class Outdated(ProvisionError):
+    """The cluster has changed since this step was decided, so the step was not taken."""
+
+
 class Unwritable(ProvisionError):
     """The state folder takes no writes. Nothing may be created, but what exists can still be removed."""
 
@@ -122,3 +126,12 @@ class MissingExtra(ProvisionError):
             f"This needs trainrig's '{extra}' extra, and {module} is not installed.",
             f'In your clone of trainrig, run: pip install ".[{extra}]"',
         )
+
+
+def is_retryable(error: TrainrigError) -> bool:
+    """Tells whether waiting may help. Prices above `max_price` fall again, for instance."""
+    if isinstance(error, LoginExpired):
+        return error.renewable
+    if isinstance(error, NoOffers):
+        return isinstance(error, OutOfCapacity) or not error.refusals
+    return isinstance(error, TryAgain | Unconfirmed)

@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 import ipaddress
-from dataclasses import replace
 from functools import partial
 
 from trainrig.inventories.providers import REGISTRY
 from trainrig.inventories.schema import Inventory
-from trainrig.provision import ledger
-from trainrig.provision.client import ProviderClient, connect_to
+from trainrig.provision.client import ProviderClient
 from trainrig.provision.cluster import Cluster
 from trainrig.provision.errors import ProvisionError, TryAgain
 
@@ -33,19 +31,19 @@ def allowed_networks(client: ProviderClient, inventory: Inventory) -> tuple[str,
     return (f"{client.retry(lambda: _caller_address(client.caller_url), attempts=3)}/32",)
 
 
-def refresh_ingress(cluster: Cluster) -> bool:
-    """Follow the caller to a new address. Says whether anything changed."""
-    if not _follows_caller(cluster.inventory) or cluster.offer is None:
+def refresh_ingress(client: ProviderClient, cluster: Cluster) -> bool:
+    """Makes the firewalls admit the caller's present address, and returns whether any did not."""
+    regions = {rental.offer.region for rental in cluster.rentals if rental.state == "up"}
+    if not (regions and _follows_caller(cluster.inventory)):
         return False
-    client = connect_to(cluster)
     networks = allowed_networks(client, cluster.inventory)
-    if networks == (ledger.reload(cluster) or cluster).allow_from:
-        return False
-    for resource in client.resources_of(cluster, cluster.offer.region):
-        if resource.kind == "firewall":
-            client.retry(partial(client.cloud.set_ssh_ingress, resource, networks))
-    ledger.update(cluster, lambda current: replace(current, allow_from=networks))
-    return True
+    firewalls = {
+        r.id: r for region in regions for r in client.resources_of(cluster, region) if r.kind == "firewall"
+    }
+    changed = [
+        client.retry(partial(client.cloud.set_ssh_ingress, each, networks)) for each in firewalls.values()
+    ]
+    return any(changed)
 
 
 def _follows_caller(inventory: Inventory) -> bool:

@@ -1,80 +1,68 @@
-"""From a plan to a cluster with hosts: all of it or none, and the same one when run again."""
+"""From a plan to a cluster's record: a new one, or the one that is already there. Nothing is rented here."""
 
 from __future__ import annotations
 
 import os
 import time
-from collections.abc import Callable
 from dataclasses import replace
 
-from trainrig.inventories.boot import RenderBoot
 from trainrig.inventories.providers import REGISTRY
 from trainrig.inventories.schema import Inventory
 from trainrig.inventories.vocabulary import Host, Report
 from trainrig.provision import ledger, ownership
-from trainrig.provision.attempt import launch_request
-from trainrig.provision.client import ProviderClient, check_account, connect
-from trainrig.provision.cluster import Cluster, Intent
-from trainrig.provision.errors import NoOffers, ProvisionError, Refused, Remains
-from trainrig.provision.failover import Fingerprint, abandon_attempt, take_first_available
+from trainrig.provision.client import ProviderClient, check_account, connect, connect_to
+from trainrig.provision.cluster import Cluster, Rental
+from trainrig.provision.errors import NoOffers, ProvisionError
+from trainrig.provision.facts import Replanned, Requested, Retired, Started
 from trainrig.provision.ingress import refresh_ingress
 from trainrig.provision.planning import Plan
-from trainrig.provision.readiness import await_hosts, hosts_of
-from trainrig.provision.resources import RENTED
+from trainrig.provision.readiness import hosts_from
+from trainrig.provision.rentals import Launcher
 from trainrig.provision.teardown import teardown
 
+_OWN = "own"
+"""The name of the one rental that holds the user's own machines."""
 
-def launch(
-    plan: Plan,
-    render_boot: RenderBoot,
-    report: Report,
-    *,
-    fingerprint: Fingerprint | None = None,
-    keep: bool = False,
-    rent: Callable[[Cluster], Cluster] | None = None,
-) -> Cluster:
-    """On failure or Ctrl-C, what was made is removed unless `keep`. A cluster that was up is left alone.
 
-    `rent` gets the machines, in place of one try at each of the plan's offers.
-    """
+def open_cluster(plan: Plan, report: Report) -> Cluster:
+    """Records the plan's cluster. One that is already up is checked against the plan, and kept."""
     if not plan.offers:
         raise NoOffers("The plan has no offers left.")
     client = connect(plan.inventory, plan.rehearsal)
-    cluster = _record(client, plan, report)
+    cluster = _find_or_add(client, plan, report)
     if REGISTRY[plan.inventory.provider].hosts == "existing":
         hosts = tuple(Host(name=name, address=name) for name in plan.inventory.hosts)
-        return ledger.update_unless_going_down(
-            cluster,
-            lambda c: replace(c, phase="up", hosts=hosts, offer=plan.offers[0], inventory=plan.inventory),
-        )
-    ours = False
-    try:
-        with ledger.launch_lock(cluster) as obtained:
-            if not obtained:
-                raise ProvisionError(
-                    f"Another process is launching {cluster.name}.", "Wait for it to finish."
-                )
-            cluster = ledger.update_unless_going_down(cluster, lambda current: current)
-            if cluster.phase == "up":
-                return _converge(client, cluster, plan.inventory, report)
-            ours = True
-            is_set = "relaunches" in plan.inventory.limits.model_fields_set
-            cluster = ledger.update(
-                cluster, lambda c: replace(c, inventory=plan.inventory, relaunch_limit_is_set=is_set)
-            )
-            cluster = _resume(client, cluster, plan, report)
-            if cluster.phase == "up":
-                return cluster
-            if rent:
-                return rent(cluster)
-            return take_first_available(client, cluster, plan.offers, render_boot, report, fingerprint)
-    except BaseException as error:
-        if ours and not keep:
-            _undo(cluster, plan, error, report)
-        raise
+        added = [] if cluster.rentals else [Requested((Rental(_OWN, 0, plan.offers[0], cluster.now()),))]
+        return ledger.record(cluster, Replanned(plan.inventory, None, None), *added, Started({_OWN: hosts}))
+    return _converge(client, cluster, plan.inventory, report) if cluster.phase == "up" else cluster
 
 
-def _record(client: ProviderClient, plan: Plan, report: Report) -> Cluster:
+def adopt_plan(cluster: Cluster, plan: Plan) -> Cluster:
+    """Applies the plan to a cluster with no machine up, and gives up a dead launch that no longer fits."""
+    launching = ledger.reload_live(cluster).launching
+    is_offered = all(str(rental.offer) in map(str, plan.offers) for rental in launching)
+    fits = is_offered and len(launching) == plan.inventory.machines.count
+    is_set = "relaunches" in plan.inventory.limits.model_fields_set
+    types = tuple(dict.fromkeys(offer.instance_type for offer in plan.offers))
+    unwanted = Retired([] if fits else [rental.name for rental in launching], "failed")
+    return ledger.record(cluster, Replanned(plan.inventory, is_set, plan.worst_case(), types), unwanted)
+
+
+def restart_local_hosts(cluster: Cluster) -> Cluster:
+    """Starts the local hosts again. They stop when the computer restarts, and keep their files."""
+    client = connect_to(cluster)
+    stopped = [m.name for m in client.machines_of(cluster).values() if m.state == "stopped"]
+    if not (rentals := [rental for rental in cluster.serving if rental.name in stopped]):
+        return cluster
+    request = Launcher(client, cluster, lambda boot: "", lambda line: None).request(rentals)
+    for rental in rentals:
+        client.provider.start(request, client.provider.prepare(request), rental.name, "")
+    machines = client.machines_of(cluster)
+    hosts = {r.name: hosts_from(client, cluster, r, machines[r.name]) for r in rentals if r.name in machines}
+    return ledger.record(cluster, Started(hosts)) if hosts else cluster
+
+
+def _find_or_add(client: ProviderClient, plan: Plan, report: Report) -> Cluster:
     new = Cluster(
         id=os.urandom(6).hex(),
         name=plan.name,
@@ -85,7 +73,6 @@ def _record(client: ProviderClient, plan: Plan, report: Report) -> Cluster:
         rehearsal=plan.rehearsal,
         launched_at=time.time() + client.account.clock_offset,
         clock_offset=client.account.clock_offset,
-        allowed_types=tuple(dict.fromkeys(offer.instance_type for offer in plan.offers)),
     )
     check_account(new, client.account)
     cluster = ledger.add(new)
@@ -96,35 +83,19 @@ def _record(client: ProviderClient, plan: Plan, report: Report) -> Cluster:
             "Run `trainrig down` first, or set another `name` in the inventory.",
         )
     check_account(cluster, client.account)
-    if cluster.phase == "up" and cluster.slots and not _has_a_disk(client, cluster):
+    if cluster.phase == "up" and cluster.serving[0].machine_id and not _has_a_disk(client, cluster):
         report(f"The machines of {cluster.name} are gone; starting afresh")
         teardown(cluster, report)
         return ledger.add(new)
-    return cluster
+    return replace(ledger.reload_live(cluster), clock_offset=new.clock_offset)
 
 
 def _has_a_disk(client: ProviderClient, cluster: Cluster) -> bool:
-    """Whether a machine is left that may hold results."""
+    """Tells whether a machine is left that may hold results."""
     if any(m.state in ("starting", "running", "stopped") for m in client.machines_of(cluster).values()):
         return True
     recent = any(time.time() - intent.at < client.timeouts.visibility for intent in cluster.intents)
     return recent and not client.machines_of(cluster)
-
-
-def _resume(client: ProviderClient, cluster: Cluster, plan: Plan, report: Report) -> Cluster:
-    """Adopt the machines of a launch that died, if they are all there and still wanted."""
-    offer = cluster.offer
-    if not cluster.slots or offer is None:
-        return cluster
-    listed = {r.name for r in client.resources_of(cluster, offer.region) if r.kind in RENTED}
-    wanted = str(offer) in map(str, plan.offers) and len(cluster.slots) == plan.inventory.machines.count
-    if wanted and all(slot.name in listed for slot in cluster.slots):
-        report(f"Continuing the launch of {offer}")
-        try:
-            return await_hosts(client, cluster, offer, report)
-        except Refused as error:
-            report(error.message)
-    return abandon_attempt(client, cluster, "failed", report)
 
 
 def _converge(client: ProviderClient, cluster: Cluster, inventory: Inventory, report: Report) -> Cluster:
@@ -135,50 +106,15 @@ def _converge(client: ProviderClient, cluster: Cluster, inventory: Inventory, re
             "Run `trainrig down` first, or set another `name`. `trainrig extend` moves the deadline.",
         )
     if REGISTRY[cluster.inventory.provider].hosts == "local":
-        cluster = _restart_local_hosts(client, cluster)
+        cluster = restart_local_hosts(cluster)
     running = {m.id for m in client.machines_of(cluster).values() if m.state == "running"}
-    if lost := [host.name for host in cluster.hosts if host.machine_id not in running]:
+    running -= {rental.machine_id or "" for rental in cluster.serving if rental.why_ended == "reclaimed"}
+    lost = [host.name for host in cluster.hosts if host.machine_id not in running]
+    if lost or len(cluster.serving) < inventory.machines.count:
         raise ProvisionError(
-            f"The cluster {cluster.name} has lost {', '.join(lost)}.",
+            f"The cluster {cluster.name} has lost {', '.join(lost) or 'a machine'}.",
             "Run `trainrig down`, which fetches what the others hold, then `up` again.",
         )
-    if refresh_ingress(cluster):
+    if refresh_ingress(client, cluster):
         report("SSH now admits your new address")
-    return ledger.update_unless_going_down(cluster, lambda current: replace(current, inventory=inventory))
-
-
-def _restart_local_hosts(client: ProviderClient, cluster: Cluster) -> Cluster:
-    """They stop when the computer restarts, and keep their files."""
-    stopped = [m.name for m in client.machines_of(cluster).values() if m.state == "stopped"]
-    if not stopped or cluster.offer is None:
-        return cluster
-    request = launch_request(client, cluster, cluster.offer)
-    for name in stopped:
-        client.provider.start(request, client.provider.prepare(request), name, "")
-    machines = client.machines_of(cluster)
-    if len(machines) < len(cluster.slots):
-        return cluster
-    hosts = hosts_of(client, cluster, [machines[slot.name] for slot in cluster.slots])
-    return ledger.update(cluster, lambda current: replace(current, hosts=hosts))
-
-
-def _undo(cluster: Cluster, plan: Plan, cause: BaseException, report: Report) -> None:
-    if ledger.reload(cluster) is None:
-        # `down` gave up waiting for this process, whose last create call may have landed since.
-        regions = tuple(dict.fromkeys(offer.region for offer in plan.offers))
-        cluster = replace(cluster, regions=regions, intents=(Intent("machine", "", regions[0], time.time()),))
-    try:
-        teardown(cluster, report)
-    except (ProvisionError, KeyboardInterrupt) as error:
-        made = dict.fromkeys(
-            f"  {i.kind} {i.id or i.name} in {i.region}" for i in _intents(cluster) if i.name
-        )
-        lines = [str(cause) or "The launch was interrupted.", "Cleaning up did not finish."]
-        lines += [error.message] if isinstance(error, ProvisionError) else []
-        lines += ["These may remain, and machines may still be billing:", *made] if made else []
-        remedy = error.remedy if isinstance(error, ProvisionError) else ""
-        raise Remains("\n".join(lines), f"{remedy}\nRun `trainrig down` to finish.".strip()) from cause
-
-
-def _intents(cluster: Cluster) -> tuple[Intent, ...]:
-    return (ledger.reload(cluster) or cluster).intents
+    return ledger.record(cluster, Replanned(inventory, cluster.relaunch_limit_is_set, cluster.worst_case))

@@ -6,22 +6,25 @@ import json
 import os
 import re
 import shutil
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass, replace
-from functools import cache
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from dataclasses import dataclass
+from functools import cache, reduce
 from pathlib import Path
 
 from platformdirs import user_state_path
 from pydantic import TypeAdapter
 
+from trainrig.inventories.fields import STORED
 from trainrig.inventories.files import file_lock, write_atomically
 from trainrig.inventories.providers import REGISTRY
 from trainrig.provision import ssh_config
 from trainrig.provision.cluster import Cluster
 from trainrig.provision.errors import GoingDown, ProvisionError, Unwritable
+from trainrig.provision.facts import Fact, apply
+from trainrig.provision.old_records import convert
 
-FORMAT = 2
+FORMAT = 3
 _LOCK_SECONDS = 30
 
 
@@ -67,7 +70,7 @@ def _scan(top: Path, project: Path | None) -> Listing:
     damaged: list[DamagedRecord] = []
     for path in sorted(top.glob("*/cluster.json")):
         try:
-            found += filter(None, [_read(path)])
+            found += filter(None, [read_record(path)])
         except ProvisionError as error:
             damaged.append(_salvage(path, error))
     if project is not None:
@@ -85,8 +88,14 @@ def clusters(project: Path | None = None) -> list[Cluster]:
 
 
 def reload(cluster: Cluster) -> Cluster | None:
-    stored = _read(folder(cluster) / "cluster.json")
-    return stored.as_replacement() if stored and cluster.is_replacement else stored
+    return read_record(folder(cluster) / "cluster.json")
+
+
+def reload_live(cluster: Cluster) -> Cluster:
+    """Returns the newest record. Raises GoingDown once a teardown has begun."""
+    if (current := reload(cluster)) is None or current.is_going_down:
+        raise GoingDown(cluster.name)
+    return current
 
 
 def add(cluster: Cluster) -> Cluster:
@@ -104,39 +113,16 @@ def add(cluster: Cluster) -> Cluster:
         return cluster
 
 
-def update(cluster: Cluster, change: Callable[[Cluster], Cluster]) -> Cluster:
-    """Apply `change` to the newest record. Raises GoingDown once the cluster is gone."""
+def record(cluster: Cluster, *facts: Fact) -> Cluster:
+    """Applies the facts to the newest record, in one write. Raises GoingDown once the cluster is gone."""
     with _locked():
         if (current := reload(cluster)) is None:
             raise GoingDown(cluster.name)
-        if (changed := change(current)) != current:
+        if (changed := reduce(apply, facts, current)) != current:
             _write(changed)
         if changed.hosts != current.hosts:
             _refresh_ssh_config()
         return changed
-
-
-def update_unless_going_down(cluster: Cluster, change: Callable[[Cluster], Cluster]) -> Cluster:
-    def checked(current: Cluster) -> Cluster:
-        if current.phase == "going down":
-            raise GoingDown(current.name)
-        return change(current)
-
-    return update(cluster, checked)
-
-
-def pin_host_keys(cluster: Cluster, host: str, keys: tuple[str, ...]) -> Cluster:
-    """Pin old and new keys together before switching a host over, then the new one alone."""
-
-    def pin(current: Cluster) -> Cluster:
-        travelled = {slot.host_key for slot in current.slots} & set(keys)
-        return replace(
-            current,
-            hosts=tuple(replace(h, host_keys=keys) if h.name == host else h for h in current.hosts),
-            exposed_host_keys=tuple(name for name in current.exposed_host_keys if name != host or travelled),
-        )
-
-    return update(cluster, pin)
 
 
 def forget(cluster: Cluster) -> None:
@@ -151,7 +137,7 @@ def forget(cluster: Cluster) -> None:
 def _add_to_history(cluster: Cluster) -> None:
     if (last := reload(cluster)) and last.rentals and REGISTRY[last.inventory.provider].rents:
         (place := home() / "history" / last.id).mkdir(mode=0o700, parents=True, exist_ok=True)
-        _write(last.with_rental_ended("down"), place)
+        _write(last.closed(), place)
 
 
 def write_ssh_config() -> Path:
@@ -171,13 +157,23 @@ def _refresh_ssh_config() -> None:
             ssh_config.write(home(), scan().clusters)
 
 
+def control_lock(cluster: Cluster) -> AbstractContextManager[bool]:
+    """Returns the lock of the one process that may rent for the cluster."""
+    return _cluster_lock(cluster, "control.lock", 0)
+
+
+def launch_lock(cluster: Cluster, wait: float = 0) -> AbstractContextManager[bool]:
+    """Returns the lock that is held while machines are being created."""
+    return _cluster_lock(cluster, "launch.lock", wait)
+
+
 @contextmanager
-def launch_lock(cluster: Cluster, wait: float = 0) -> Iterator[bool]:
-    """Held while machines are being created. Yields whether it was obtained; a crash releases it."""
+def _cluster_lock(cluster: Cluster, name: str, wait: float) -> Iterator[bool]:
+    """Yields whether the lock was obtained. A crash releases it."""
     if not folder(cluster).is_dir():
         yield True
         return
-    with file_lock(folder(cluster) / "launch.lock", wait) as obtained:
+    with file_lock(folder(cluster) / name, wait) as obtained:
         yield obtained
 
 
@@ -216,13 +212,11 @@ def _codec() -> TypeAdapter[Cluster]:
 
 
 def _write(cluster: Cluster, place: Path | None = None) -> None:
-    if cluster.is_replacement and (stored := _read(folder(cluster) / "cluster.json")):
-        cluster = stored.with_replacement(cluster)
-    record = {"format": FORMAT, "cluster": _codec().dump_python(cluster, mode="json")}
-    write_private((place or folder(cluster)) / "cluster.json", json.dumps(record, indent=1))
+    stored = {"format": FORMAT, "cluster": _codec().dump_python(cluster, mode="json")}
+    write_private((place or folder(cluster)) / "cluster.json", json.dumps(stored, indent=1))
 
 
-def _read(path: Path) -> Cluster | None:
+def read_record(path: Path) -> Cluster | None:
     try:
         record = json.loads(path.read_bytes())
         if record["format"] > FORMAT:
@@ -230,10 +224,11 @@ def _read(path: Path) -> Cluster | None:
                 f"{path} was written by a newer trainrig (format {record['format']}, not {FORMAT}).",
                 "Upgrade trainrig.",
             )
-        return _codec().validate_python(record["cluster"])
+        stored = record["cluster"] if record["format"] == FORMAT else convert(record["cluster"])
+        return _codec().validate_python(stored, context=STORED)
     except FileNotFoundError:
         return None
-    except (OSError, ValueError, KeyError, TypeError) as error:
+    except (OSError, ValueError, LookupError, TypeError) as error:
         raise ProvisionError(
             f"Cannot read the cluster record {path}: {str(error).splitlines()[0]}",
             f"Move {path.parent} away, then run `trainrig cleanup` to find what it had rented.",

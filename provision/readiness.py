@@ -1,45 +1,50 @@
-"""Waiting for an attempt's machines, and turning them into hosts."""
+"""Waiting for machines that were just created, and turning them into hosts."""
 
 from __future__ import annotations
 
 import time
-from dataclasses import replace
+from collections.abc import Callable, Sequence
+from pathlib import Path
 
 from trainrig.inventories.providers import REGISTRY
 from trainrig.inventories.vocabulary import Host, Report
 from trainrig.provision import ledger
-from trainrig.provision.attempt import key_file, lifetime_of, pause, waits_in_queue
 from trainrig.provision.client import ProviderClient
-from trainrig.provision.cluster import Cluster
+from trainrig.provision.cluster import Cluster, Rental
 from trainrig.provision.errors import NoCapacity
-from trainrig.provision.offers import Offer
+from trainrig.provision.facts import Queued, Started
 from trainrig.provision.provider import PublishesHostKeys
 from trainrig.provision.resources import RENTED, Endpoint, Resource
 
-
-def await_hosts(client: ProviderClient, cluster: Cluster, offer: Offer, report: Report) -> Cluster:
-    machines = _await_machines(client, cluster, offer, report)
-    hosts = hosts_of(client, cluster, machines)
-
-    def mark_up(current: Cluster) -> Cluster:
-        if waits_in_queue(current) and current.deadline:
-            start = machines[0].created or current.now()
-            current = replace(
-                current,
-                deadline=min(current.deadline, int(start + lifetime_of(current, offer))),
-                expires_at=start + current.inventory.limits.lifetime,
-                rentals=(*current.rentals[:-1], replace(current.rentals[-1], start=start)),
-            )
-        exposed = tuple(host.name for host in hosts) if client.provider.traits.presets_host_key else ()
-        return replace(current, phase="up", hosts=hosts, exposed_host_keys=exposed)
-
-    return ledger.update_unless_going_down(cluster, mark_up)
+_POLLS_BETWEEN_RECORDS = 20
 
 
-def hosts_of(client: ProviderClient, cluster: Cluster, machines: list[Resource]) -> tuple[Host, ...]:
+def key_file(cluster: Cluster) -> Path:
+    return ledger.folder(cluster) / "id_ed25519"
+
+
+def await_hosts(
+    client: ProviderClient,
+    cluster: Cluster,
+    rentals: Sequence[Rental],
+    pause: Callable[[], None],
+    report: Report,
+    image: str | None,
+) -> None:
+    """Waits until every machine of one launch runs, and records them as up."""
+    machines = _await_machines(client, cluster, rentals, pause, report)
+    hosts = {r.name: hosts_from(client, cluster, r, m) for r, m in zip(rentals, machines, strict=True)}
+    queued = (
+        [Queued(hosts, machines[0].created or cluster.now())] if cluster.inventory.machines.queued else []
+    )
+    ledger.record(cluster, *queued, Started(hosts, image))
+
+
+def hosts_from(
+    client: ProviderClient, cluster: Cluster, rental: Rental, machine: Resource
+) -> tuple[Host, ...]:
     ssh = cluster.inventory.ssh
     local = REGISTRY[cluster.inventory.provider].hosts == "local"
-    endpoints = [(slot, m, e) for slot, m in zip(cluster.slots, machines, strict=True) for e in m.endpoints]
     hosts = (
         Host(
             name=f"host-{rank}",
@@ -47,25 +52,31 @@ def hosts_of(client: ProviderClient, cluster: Cluster, machines: list[Resource])
             port=endpoint.port or 22,
             user=client.provider.traits.user,
             key_file=str(key_file(cluster)),
-            host_keys=(slot.host_key,) if slot.host_key else endpoint.host_keys,
+            host_keys=(rental.host_key,) if rental.host_key else endpoint.host_keys,
             jump=None if local else ssh.jump,
             proxy_command=None if local else ssh.proxy_command,
             private_address=endpoint.private_address,
-            accelerator=cluster.offer.accelerator if cluster.offer else None,
+            accelerator=rental.offer.accelerator,
             machine_id=machine.id,
             user_space=local,
         )
-        for rank, (slot, machine, endpoint) in enumerate(endpoints)
+        for rank, endpoint in enumerate(machine.endpoints, rental.place * len(machine.endpoints))
     )
     return tuple(client.locate(host) for host in hosts)
 
 
-def _await_machines(client: ProviderClient, cluster: Cluster, offer: Offer, report: Report) -> list[Resource]:
-    wanted = cluster.inventory.machines
-    began = time.monotonic()
+def _await_machines(
+    client: ProviderClient,
+    cluster: Cluster,
+    rentals: Sequence[Rental],
+    pause: Callable[[], None],
+    report: Report,
+) -> list[Resource]:
+    wanted, offer = cluster.inventory.machines, rentals[0].offer
+    began = recorded_at = time.monotonic()
     start, queue = client.timeouts.start, client.timeouts.queue
     give_up = began + (min(start + wanted.queue_timeout, queue) if wanted.queued else start)
-    last_seen = {slot.name: began for slot in cluster.slots}
+    last_seen = {rental.name: began for rental in rentals}
     said: set[str] = set()
     while True:
         listed_at = time.monotonic()
@@ -84,13 +95,17 @@ def _await_machines(client: ProviderClient, cluster: Cluster, offer: Offer, repo
                 report(line)
         running = [_with_host_keys(client, r) for r in listed if r.kind == "machine" and r.state == "running"]
         ready = {machine.name: machine for machine in running if _is_ready(client, cluster, machine)}
-        if len(ready) == len(cluster.slots):
-            return [ready[slot.name] for slot in cluster.slots]
+        if len(ready) == len(rentals):
+            return [ready[rental.name] for rental in rentals]
+        is_queued = wanted.queued and all(resource.kind == "queue" for resource in listed)
+        if is_queued and listed_at - recorded_at > _POLLS_BETWEEN_RECORDS * client.timeouts.poll:
+            recorded_at = listed_at
+            ledger.record(cluster, Queued(last_seen, cluster.now()))
         if listed_at - min(last_seen.values()) > client.timeouts.visibility:
             raise NoCapacity("The cloud took the request, but does not list the machine.")
         if listed_at > give_up:
             raise NoCapacity("The machine did not start, get an address and publish its host keys in time.")
-        pause(client, cluster)
+        pause()
 
 
 def _with_host_keys(client: ProviderClient, machine: Resource) -> Resource:

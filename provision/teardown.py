@@ -21,8 +21,10 @@ from trainrig.provision.errors import (
     Unconfirmed,
     Unwritable,
 )
+from trainrig.provision.facts import Deleted, IntentsChanged, TeardownBegan
+from trainrig.provision.observation import observe
 from trainrig.provision.removal import remove
-from trainrig.provision.resources import DELETION_ORDER, Kind, Resource
+from trainrig.provision.resources import DELETION_ORDER, RENTED, Kind, Resource
 
 
 def teardown(cluster: Cluster, report: Report) -> Cluster:
@@ -37,44 +39,56 @@ def teardown(cluster: Cluster, report: Report) -> Cluster:
 
 
 def still_billing(cluster: Cluster) -> str:
-    """What may be billing and what will end it, from the record alone. Empty if nothing is rented."""
-    info, offer = REGISTRY[cluster.inventory.provider], cluster.offer
-    if not (info.rents and offer and cluster.slots and cluster.deadline):
+    """Says what may be billing and what will end it, from the record alone. Empty if nothing is rented."""
+    rentals = [rental for rental in cluster.rentals if rental.state != "deleted" and rental.deadline]
+    if not rentals:
         return ""
-    names = dict.fromkeys(host.machine_id for host in cluster.hosts if host.machine_id)
-    machines = ", ".join(names or [slot.name for slot in cluster.slots])
-    hourly = None if offer.price is None else len(cluster.slots) * (offer.price + offer.disk_price)
-    price = "" if hourly is None else f", about {hourly:.2f} {offer.currency} an hour"
-    started = cluster.rentals[-1].start if cluster.rentals else 0
-    left = max(cluster.deadline, started + offer.shortest_rental) - cluster.now()
+    machines = ", ".join(rental.machine_id or rental.name for rental in rentals)
+    offers = [rental.offer for rental in rentals]
+    hourly = sum((offer.price or 0) + offer.disk_price for offer in offers)
+    price = "" if offers[0].price is None else f", about {hourly:.2f} {offers[0].currency} an hour"
+    left = max(max(r.deadline or 0, r.start + r.offer.shortest_rental) for r in rentals) - cluster.now()
     end = f"The deadline ends that in about {format_duration(left)}"
     if left <= 0:
         end = "The deadline has passed, which should have ended that"
-    proviso = ", if the machine may delete itself" if info.deletes_itself else ""
-    others = [
-        *(slot.name for slot in (cluster.replacement.slots if cluster.replacement else ())),
-        *cluster.retired,
-    ]
-    beside = f" So may {', '.join(others)}." if others else ""
-    return f"May still be billing: {machines} ({offer}{price}). {end}{proviso}.{beside}"
+    deletes_itself = REGISTRY[cluster.inventory.provider].deletes_itself
+    proviso = ", if the machine may delete itself" if deletes_itself else ""
+    kinds = ", ".join(dict.fromkeys(map(str, offers)))
+    return f"May still be billing: {machines} ({kinds}{price}). {end}{proviso}."
 
 
 def _teardown(cluster: Cluster, report: Report) -> Cluster:
     client = connect_to(cluster)
     with suppress(GoingDown, Unwritable):
-        cluster = ledger.update(cluster, lambda current: replace(current, phase="going down"))
+        cluster = ledger.record(cluster, TeardownBegan())
     # A running launch stops at its next step. One that is suspended can no longer record an intent.
     with ledger.launch_lock(cluster, wait=client.timeouts.retry_for):
         cluster = ledger.reload(cluster) or cluster
+    # A machine that ended while nobody looked is charged only for the time that it lived.
+    with suppress(ProvisionError):
+        cluster = observe(replace(client, timeouts=replace(client.timeouts, retry_for=0)), cluster)
     remove_resources(client, cluster, report)
     ledger.forget(cluster)
-    return replace(cluster.with_rental_ended("down"), phase="going down")
+    return cluster.closed()
 
 
-def remove_machines_except(cluster: Cluster, kept_id: str, report: Report) -> None:
-    """For when one machine must stay for its results. The cluster stays in the ledger."""
+def delete_machines(cluster: Cluster, names: Collection[str], report: Report, wait: bool) -> Cluster:
+    """Deletes retired machines. Without `wait`, it returns as soon as the cloud has accepted that."""
     client = connect_to(cluster)
-    remove(client, lambda: [m for m in client.machines_of(cluster).values() if m.id != kept_id], (), report)
+    regions = tuple({rental.offer.region for rental in cluster.rentals if rental.name in names})
+    is_confirmed = remove_resources(client, cluster, report, RENTED, regions, names, wait)
+    return ledger.record(cluster, Deleted(names, cluster.now(), is_confirmed))
+
+
+def leave_unused_regions(client: ProviderClient, cluster: Cluster, report: Report) -> None:
+    """Deletes what is left in regions that have none of its machines. The caller holds the launch lock."""
+    used = {rental.offer.region for rental in cluster.rentals if rental.state != "deleted"}
+    if cluster.serving and (unused := tuple(region for region in cluster.regions if region not in used)):
+        # No need to wait for late arrivals: `down` looks in these regions again.
+        try:
+            remove_resources(client, replace(cluster, intents=()), report, regions=unused)
+        except Remains as error:
+            report(f"Left for `down`: {error.message}")
 
 
 def remove_resources(
@@ -83,10 +97,10 @@ def remove_resources(
     report: Report,
     kinds: tuple[Kind, ...] = DELETION_ORDER,
     regions: tuple[str, ...] | None = None,
-    spare: Collection[str] = (),
+    names: Collection[str] | None = None,
     wait: bool = True,
 ) -> bool:
-    """Remove the cluster's resources of these kinds, but for those named in `spare`.
+    """Removes the cluster's resources of these kinds, or only those with these `names`.
 
     A region that cannot be listed blocks no other. Returns whether they are gone, as they are after `wait`.
     """
@@ -102,9 +116,10 @@ def remove_resources(
                 unlisted[region] = error
         # A global resource is listed with every region, and belongs to none of them.
         found = [r for r in found if regions is None or r.region in regions]
-        return [r for r in found if r.kind in kinds and r.name not in spare]
+        return [r for r in found if r.kind in kinds and (names is None or r.name in names)]
 
-    intents = [i for i in cluster.intents if i.kind in kinds and i.region in searched and i.name not in spare]
+    intents = [i for i in cluster.intents if i.kind in kinds and i.region in searched]
+    intents = [intent for intent in intents if names is None or intent.name in names]
     gone = remove(client, listing, intents, report, wait)
     for region, error in unlisted.items():
         if isinstance(error, LoginExpired):
@@ -115,5 +130,5 @@ def remove_resources(
             f"{error.remedy}\nThen run `trainrig down` again.".strip(),
         ) from error
     with suppress(GoingDown, Unwritable):
-        ledger.update(cluster, lambda c: replace(c, intents=tuple(i for i in c.intents if i not in intents)))
+        ledger.record(cluster, IntentsChanged(removed=intents))
     return gone

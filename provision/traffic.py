@@ -76,6 +76,8 @@ def _time_between_failures(cluster: Cluster) -> float:
     """A guess, which the cluster's own reclaims correct."""
     if cluster.offer and cluster.offer.market == "on-demand":
         return _OTHER_LIFETIME
-    rentals = [rental for rental in cluster.rentals if rental.offer.market != "on-demand"]
-    had = sum((rental.end or cluster.now()) - rental.start for rental in rentals)
+    rentals = [
+        rental for rental in cluster.rentals if rental.offer.market != "on-demand" and not rental.place
+    ]
+    had = sum(min(rental.bills_until, cluster.now()) - rental.start for rental in rentals)
     return (had + _SPOT_LIFETIME) / (1 + sum(rental.why_ended == "reclaimed" for rental in rentals))

@@ -80,7 +80,7 @@ class Project(History):
         preflight: bool = True,
         wait_for_capacity: bool = False,
     ) -> Cluster:
-        from trainrig.jobs.lifecycle import LaunchOptions
+        from trainrig.control.clusters import LaunchOptions
         from trainrig.workflows.up import up
 
         options = LaunchOptions(keep, preflight, wait_for_capacity)
@@ -100,7 +100,7 @@ class Project(History):
         label: str | None = None,
         devices: Devices | None = None,
     ) -> Run:
-        from trainrig.jobs.lifecycle import LaunchOptions
+        from trainrig.control.clusters import LaunchOptions
         from trainrig.workflows.run import run
 
         options = JobOptions(words(command), resume, new_code, wait=wait, label=label)
@@ -125,15 +125,13 @@ class Project(History):
         devices: Devices | None = None,
     ) -> Grid:
         """Like `train_grid`, on machines that are rented for it and replaced when they are reclaimed."""
-        from trainrig.jobs.finalise import detach_grid
-        from trainrig.jobs.lifecycle import LaunchOptions
+        from trainrig.control.clusters import LaunchOptions
         from trainrig.workflows.run import run
 
         options = JobOptions(words(command), resume, new_code, wait=wait, label=label)
         options = sharing(options, devices, queue=False, grid=values if resume else values or {})
         reclaim = None if reclaim_after is None else seconds(reclaim_after, "--reclaim-after")
         runs, _ = run(self._context, options, LaunchOptions(keep, preflight, wait_for_capacity), reclaim)
-        detach_grid(self._context, runs)
         return Grid(self._context, runs)
 
     def setup(self, *, dry_run: bool = False, force: bool = False) -> dict[str, Stack]:
@@ -209,6 +207,12 @@ class Project(History):
 
         files = running_run(self._context)
         return Run(self._context, files) if files else None
+
+    def run_to_stop(self, name: str) -> Run:
+        """Finds a run by name. "latest" may be one for which `run` is still waiting for machines."""
+        from trainrig.workflows.stop import run_to_stop
+
+        return Run(self._context, run_to_stop(self._context, name))
 
     def pull(self, name: str | None = None) -> list[Run]:
         """By default, every run that is not yet fetched."""

@@ -2,9 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from trainrig.inventories.errors import TrainrigError
+
+if TYPE_CHECKING:
+    from trainrig.provision.cluster import Cluster
 
 
 class Declined(TrainrigError):
@@ -25,6 +30,14 @@ class NoSuchRun(TrainrigError):
 
 class Unfetched(TrainrigError):
     """Machines hold the only copy of results, so they were kept."""
+
+
+def unfetched_error(cluster: Cluster, problems: Sequence[str], kept: str = "") -> Unfetched:
+    bills = ", and its machines still bill" if cluster.deadline else ""
+    return Unfetched(
+        "\n".join([*problems, f"Results are not fetched, so {kept or cluster.name} is kept{bills}."]),
+        f"Fix that and run `trainrig down --name {cluster.name}`, or give the results up with --discard.",
+    )
 
 
 class Busy(TrainrigError):

@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from trainrig.cluster.select import find_hosts
+from trainrig.cluster.select import find_cluster, find_hosts
 from trainrig.context import Context
 from trainrig.errors import Unfetched
 from trainrig.events import Event, JobQueued, JobStarted
@@ -23,6 +23,7 @@ from trainrig.results.outcome import RunOutcome
 from trainrig.results.record import RunRecord, Status
 from trainrig.results.runs import RunFolder, run_folder
 from trainrig.results.secrets import Secrets
+from trainrig.results.stops import STOP_GRACE_SECONDS
 
 if TYPE_CHECKING:
     from fabric import Connection
@@ -116,7 +117,7 @@ class Run:
         """Sends the job SIGTERM, kills it after `grace`, and fetches its results."""
         from trainrig.workflows.stop import stop
 
-        self._outcome = stop(self._context, self.files, None if grace is None else seconds(grace))
+        self._outcome = stop(self._context, self.files, _grace(grace))
         return self
 
     def board(self, port: int | None = None) -> None:
@@ -164,13 +165,13 @@ class Grid(Sequence[Run]):
         """Until every trial that a host holds has ended and is fetched."""
         from trainrig.workflows.grid import follow_grid
 
-        follow_grid(self._context, self.files, stop=False)
+        follow_grid(self._context, self.files)
         return self
 
     def stop(self, grace: Duration | None = None) -> Grid:
         from trainrig.workflows.grid import follow_grid
 
-        follow_grid(self._context, self.files, stop=True, grace=None if grace is None else seconds(grace))
+        follow_grid(self._context, self.files, _grace(grace))
         return self
 
 
@@ -190,8 +191,7 @@ class Cluster:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        from trainrig.jobs.lifecycle import release_cluster
-        from trainrig.jobs.policy import Situation
+        from trainrig.control.clusters import keep, release
 
         try:
             # The last first, so that no waiting job begins in the place of one that has stopped.
@@ -201,8 +201,10 @@ class Cluster:
         finally:
             # A yes to renting is not a yes to stopping a job that someone else started.
             context = replace(self._context, yes=False)
-            situation = Situation(failed=error is not None, keep_on_failure=self._keep_on_failure)
-            self._record = release_cluster(context, self._record, situation) or self._record
+            if error and self._keep_on_failure:
+                keep(context, self._record, requested=True)
+            else:
+                self._record = release(context, self._record) or self._record
 
     @property
     def id(self) -> str:
@@ -296,7 +298,7 @@ class Cluster:
     def extend(self, by: Duration = "1h") -> None:
         from trainrig.workflows.extend import extend
 
-        extend(self._context, seconds(by))
+        extend(self._context, find_cluster(self._context), seconds(by))
 
     def down(self, *, discard: bool = False) -> None:
         """Fetches every result, then deletes the machines. Raises if anything is kept."""
@@ -304,6 +306,10 @@ class Cluster:
 
         if current := ledger.reload(self._record):
             self._record = take_down(self._context, current, discard)
+
+
+def _grace(grace: Duration | None) -> float:
+    return STOP_GRACE_SECONDS if grace is None else seconds(grace)
 
 
 def host_names(hosts: Sequence[str]) -> tuple[str, ...]:

@@ -2,16 +2,29 @@
 
 import getpass
 import os
+from dataclasses import replace
 from pathlib import Path
+from unittest.mock import patch
 
 import paramiko
 import pytest
 
+from trainrig.cluster.select import cluster_hosts
+from trainrig.context import Context
+from trainrig.control import cloud_work, clusters
+from trainrig.control.commands import drive
+from trainrig.control.model import Spec
+from trainrig.events import Alert, Note
 from trainrig.images.boot import render_boot
 from trainrig.inventories.schema import CLOUDS, Inventory
 from trainrig.provision import ledger
-from trainrig.provision.launching import launch
+from trainrig.provision.budget import most_it_can_cost
+from trainrig.provision.client import connect_to
+from trainrig.provision.observation import observe
 from trainrig.provision.planning import plan
+from trainrig.provision.rentals import Launcher
+from trainrig.remote.parallel import raise_failures
+from trainrig.workflows import extend as extending
 
 MACHINES = {
     "local": {},
@@ -46,8 +59,56 @@ def planned(provider, **settings):
     return plan(inventory(provider, **settings), Path(os.environ["TRAINRIG_HOME"]).parent, rehearse=True)
 
 
+def context_of(project, report=quiet):
+    def emit(event):
+        if isinstance(event, Note | Alert):
+            report(event.text)
+
+    return Context(project, emit, yes=True)
+
+
+def launch(plan, report=quiet, keep=False, until="rented"):
+    return clusters.launch(context_of(plan.project, report), plan, clusters.LaunchOptions(keep), until=until)
+
+
+def launching_with(**fields):
+    """Gives the launches inside it another `render_boot` or `fingerprint`."""
+    return patch.object(cloud_work, "Launcher", lambda *given: replace(Launcher(*given), **fields))
+
+
+def before_each_create(step):
+    """Takes the step just before each machine is asked for."""
+    return launching_with(render_boot=lambda request: (step(), render_boot(request))[1])
+
+
 def up(provider, report=quiet, **settings):
-    return launch(planned(provider, **settings), render_boot, report)
+    return launch(planned(provider, **settings), report)
+
+
+def observed(cluster):
+    return observe(connect_to(cluster), cluster)
+
+
+def states(cluster):
+    return [rental.why_ended or "running" for rental in observed(cluster).serving]
+
+
+def relaunch(cluster, report=quiet):
+    """Runs the loop until every place has a machine again."""
+    context = context_of(cluster.project, report)
+    spec = Spec(until="rented", rents=True, owns=True)
+    raise_failures(drive(context, cluster_hosts(context, observed(cluster)), spec).errors)
+    return ledger.reload(cluster)
+
+
+def extend(cluster, seconds):
+    return extending.extend(context_of(cluster.project), cluster, seconds)
+
+
+def spent(cluster):
+    """The most that can have been spent so far."""
+    names = [rental.name for rental in cluster.rentals]
+    return most_it_can_cost(cluster, cluster.now(), names) + cluster.traffic_cost()
 
 
 def launches(cloud):

@@ -9,13 +9,12 @@ from pathlib import Path
 
 import pytest
 
-from tests.provision.steps import assert_nothing_left, inventory, launches, on_clouds, quiet, up
+from tests.provision.steps import assert_nothing_left, inventory, launch, launches, on_clouds, quiet, up
 from trainrig.inventories.schema import Inventory
 from trainrig.provision import ledger, web
 from trainrig.provision.client import connect
 from trainrig.provision.errors import LoginExpired, NoOffers, ProvisionError
 from trainrig.provision.ingress import _caller_address
-from trainrig.provision.launching import launch
 from trainrig.provision.planning import plan
 from trainrig.provision.teardown import teardown
 from trainrig.remote.agent.protocol import Storage
@@ -87,7 +86,7 @@ def test_a_rehearsal_ignores_the_users_proxy_profile_and_endpoint(cloud, provide
 
 def test_existing_machines_are_recorded_and_forgotten(tmp_path, monkeypatch):
     monkeypatch.setenv("TRAINRIG_HOME", str(tmp_path / "state"))
-    cluster = launch(plan(Inventory(provider="ssh", hosts=["me@box:2222"]), tmp_path), None, quiet)
+    cluster = launch(plan(Inventory(provider="ssh", hosts=["me@box:2222"]), tmp_path))
     assert [(host.address, host.machine_id) for host in cluster.hosts] == [("me@box:2222", None)]
     teardown(cluster, quiet)
     assert ledger.clusters() == []

@@ -1,10 +1,18 @@
 import pytest
 
-from tests.provision.steps import assert_nothing_left, ids, inventory, launches, planned, quiet, up
-from trainrig.images.boot import render_boot
+from tests.provision.steps import (
+    assert_nothing_left,
+    ids,
+    inventory,
+    launch,
+    launches,
+    launching_with,
+    planned,
+    quiet,
+    up,
+)
 from trainrig.provision.baking import bake, delete_image, list_images
 from trainrig.provision.errors import ProvisionError, Remains
-from trainrig.provision.launching import launch
 from trainrig.provision.teardown import teardown
 
 on_bakers = pytest.mark.parametrize("provider", ["aws", "alibaba"])
@@ -15,7 +23,8 @@ def images_of(provider):
 
 
 def launch_with_stack(provider, stack):
-    return launch(planned(provider, name=stack), render_boot, quiet, fingerprint=lambda offer: stack)
+    with launching_with(fingerprint=lambda offer: stack):
+        return launch(planned(provider, name=stack))
 
 
 @on_bakers

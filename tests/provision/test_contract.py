@@ -11,20 +11,21 @@ from tests.provision.steps import (
     TWO_HOSTS,
     assert_nothing_left,
     inventory,
+    launching_with,
     planned,
     quiet,
     run_on,
+    states,
     up,
 )
 from trainrig.images.boot import render_boot
 from trainrig.inventories.providers import REGISTRY
 from trainrig.provision import ledger, ownership
-from trainrig.provision.attempt import launch_request
 from trainrig.provision.client import connect, connect_to
 from trainrig.provision.errors import AlreadyGone, ProvisionError
-from trainrig.provision.launching import launch
+from trainrig.provision.ingress import allowed_networks
 from trainrig.provision.provider import Baker, Cloud
-from trainrig.provision.recovery import machine_states
+from trainrig.provision.rentals import Launcher
 from trainrig.provision.resources import CLUSTER_TAG, OWNER_TAG
 from trainrig.provision.teardown import teardown
 
@@ -80,7 +81,8 @@ def test_listing_starting_and_deleting_are_exact_and_repeatable(cloud, provider)
         boot_scripts.append(render_boot(request))
         return boot_scripts[-1]
 
-    cluster = launch(planned(provider), remembered, quiet)
+    with launching_with(render_boot=remembered):
+        cluster = up(provider)
     client, selector = connect_to(cluster), ownership.selector(cluster)
     ours = listing(client, cluster, selector)
     assert all(ownership.tags(cluster).items() <= r.tags.items() for r in ours)
@@ -89,9 +91,11 @@ def test_listing_starting_and_deleting_are_exact_and_repeatable(cloud, provider)
     assert listing(client, cluster, selector | {OWNER_TAG: "someone-else"}) == []
     assert listing(client, cluster, selector | {CLUSTER_TAG: cluster.id[:-1]}) == []
 
-    request = launch_request(client, cluster, cluster.offer)
+    request = Launcher(client, cluster, render_boot, quiet).request(
+        cluster.serving, networks=allowed_networks(client, cluster.inventory)
+    )
     client.provider.start(
-        request, client.provider.prepare(request), cluster.slots[0].name, "".join(boot_scripts)
+        request, client.provider.prepare(request), cluster.serving[0].name, "".join(boot_scripts)
     )
     assert listing(client, cluster, selector) == ours
 
@@ -109,14 +113,14 @@ def test_up_converges_and_down_can_be_repeated(cloud, provider):
     cloud.calls(forget=True)
     assert up(provider).hosts == cluster.hosts
     assert not any(call.mutating for call in cloud.calls())
-    assert machine_states(cluster)["host-0"].state == "running"
+    assert states(cluster) == ["running"]
     with pytest.raises(ProvisionError, match="other `limits` settings"):
         up(provider, limits={"lifetime": "2h"})
 
     teardown(cluster, quiet)
     teardown(cluster, quiet)
 
-    assert machine_states(cluster)["host-0"].state == "gone"
+    assert not any(m.state == "running" for m in connect_to(cluster).machines_of(cluster).values())
     assert_nothing_left(cloud)
 
 

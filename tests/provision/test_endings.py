@@ -64,6 +64,7 @@ def test_a_running_machine_has_no_end(cloud, provider):
         ("aws", 2, ["cloudtrail:LookupEvents"]),
         ("aws", 9, []),
         ("alibaba", 9, []),
+        ("tpu", 9, []),
     ],
 )
 def test_a_reclaim_is_dated_by_the_cloud_and_not_by_our_look(cloud, provider, hours, lacks):
@@ -93,7 +94,9 @@ def test_a_deletion_is_no_reclaim(cloud, provider):
 
 
 @pytest.mark.parametrize("queued", [False, True])
-def test_a_preempted_tpu_has_no_time(cloud, queued):
+def test_only_the_audit_log_dates_a_preempted_tpu(cloud, queued):
     cluster = up("tpu", queued=queued)
     cloud.reclaim(cluster.hosts[0].machine_id)
+    assert end_of(cluster) == MachineEnd(True, pytest.approx(time.time(), abs=30))
+    cloud.configure(user_lacks=["logging.logEntries.list"])
     assert end_of(cluster) == MachineEnd(True, None)

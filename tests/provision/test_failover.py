@@ -1,12 +1,22 @@
 """Refusals and transient faults during a launch."""
 
+import os
+import signal
+
 import pytest
 
-from tests.provision.steps import assert_nothing_left, launches, on_clouds, planned, quiet, up
-from trainrig.images.boot import render_boot
+from tests.provision.steps import (
+    assert_nothing_left,
+    before_each_create,
+    launch,
+    launches,
+    on_clouds,
+    planned,
+    quiet,
+    up,
+)
 from trainrig.provision import ledger
-from trainrig.provision.errors import LoginExpired, NoOffers, OutOfCapacity, Remains
-from trainrig.provision.launching import launch
+from trainrig.provision.errors import LoginExpired, NoOffers, OutOfCapacity, ProvisionError
 from trainrig.provision.teardown import teardown
 
 CODES = {
@@ -24,7 +34,7 @@ CODES = {
 def test_no_capacity_takes_the_next_offer(cloud, provider):
     plan, said = planned(provider), []
     cloud.fail("no_capacity", where=plan.offers[0].zone)
-    cluster = launch(plan, render_boot, said.append)
+    cluster = launch(plan, said.append)
     assert cluster.offer == plan.offers[1]
     assert [machine.details["zone"] for machine in cloud.machines()] == [plan.offers[1].zone]
     assert any(line.startswith(f"Cannot have {plan.offers[0]}") for line in said)
@@ -34,9 +44,9 @@ def test_no_capacity_takes_the_next_offer(cloud, provider):
 def test_a_cluster_is_all_or_nothing_in_one_zone(cloud, provider):
     plan = planned(provider, count=2)
     cloud.fail("no_capacity", after=1, times=1)
-    cluster = launch(plan, render_boot, quiet)
+    cluster = launch(plan)
     assert [machine.details["zone"] for machine in cloud.machines()] == [plan.offers[1].zone] * 2
-    assert [rental.why_ended for rental in cluster.rentals] == ["failed", None]
+    assert [rental.why_ended for rental in cluster.rentals] == ["failed", None, None]
 
 
 @on_clouds
@@ -75,7 +85,7 @@ def test_no_quota_skips_that_region_only_and_leaves_nothing_in_it(cloud, provide
     plan = planned(provider, regions=regions)
     full = plan.offers[0].region
     cloud.fail("quota", where=full)
-    cluster = launch(plan, render_boot, quiet)
+    cluster = launch(plan)
     assert cluster.offer.region != full
     assert len(launches(cloud)) == 2
     assert {held.region for held in cloud.resources()} == {cluster.offer.region}
@@ -85,7 +95,7 @@ def test_a_smaller_type_may_still_fit_the_quota(cloud):
     cloud.configure(spot_quota=4)
     plan = planned("aws", type=["g4dn.2xlarge", "g5.xlarge"])
     assert plan.offers[0].instance_type == "g4dn.2xlarge"
-    assert launch(plan, render_boot, quiet).offer.instance_type == "g5.xlarge"
+    assert launch(plan).offer.instance_type == "g5.xlarge"
 
 
 @on_clouds
@@ -106,12 +116,13 @@ def test_throttling_server_errors_and_late_listings_only_delay(cloud, provider):
 def test_an_expired_login_names_the_command_and_what_remains(cloud, provider):
     plan = planned(provider)
 
-    def expire(request):
-        cloud.fail("login_expired")
-        return render_boot(request)
-
-    with pytest.raises(Remains, match=r"(?s)firewall.*Log in with: (aws|aliyun|gcloud) "):
-        launch(plan, expire, quiet)
+    with (
+        before_each_create(lambda: cloud.fail("login_expired")),
+        pytest.raises(
+            ProvisionError, match=r"(?s)Log in with: (aws|aliyun|gcloud) .*trainrig down.*firewall"
+        ),
+    ):
+        launch(plan)
     with pytest.raises(LoginExpired):
         planned(provider)
     cloud.heal()
@@ -119,12 +130,15 @@ def test_an_expired_login_names_the_command_and_what_remains(cloud, provider):
     assert_nothing_left(cloud)
 
 
-def interrupt_when_waiting(line):
-    if line.startswith("Waiting"):
-        raise KeyboardInterrupt
+@pytest.fixture
+def interrupt_when_waiting():
+    """Presses Ctrl-C once, when the launch says that it waits."""
+    before, presses = signal.signal(signal.SIGINT, signal.default_int_handler), [signal.SIGINT]
+    yield lambda line: line.startswith("Waiting") and presses and os.kill(os.getpid(), presses.pop())
+    signal.signal(signal.SIGINT, before)
 
 
-def test_ctrl_c_removes_what_was_made(cloud):
+def test_ctrl_c_removes_what_was_made(cloud, interrupt_when_waiting):
     cloud.fail("no_capacity")
     with pytest.raises(KeyboardInterrupt):
         up("tpu", interrupt_when_waiting, queued=True)
@@ -132,10 +146,10 @@ def test_ctrl_c_removes_what_was_made(cloud):
     assert_nothing_left(cloud)
 
 
-def test_a_kept_launch_is_continued_without_a_second_machine(cloud):
+def test_a_kept_launch_is_continued_without_a_second_machine(cloud, interrupt_when_waiting):
     cloud.fail("no_capacity")
     with pytest.raises(KeyboardInterrupt):
-        launch(planned("tpu", queued=True), render_boot, interrupt_when_waiting, keep=True)
+        launch(planned("tpu", queued=True), interrupt_when_waiting, keep=True)
     cloud.heal()
     assert up("tpu", queued=True).phase == "up"
     assert len(launches(cloud)) == len(cloud.machines()) == 1

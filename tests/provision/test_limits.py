@@ -5,14 +5,28 @@ from datetime import datetime
 
 import pytest
 
-from tests.provision.steps import on_clouds, planned, quiet, ssh_sources, up
+from tests.provision.steps import (
+    context_of,
+    extend,
+    launch,
+    on_clouds,
+    planned,
+    quiet,
+    relaunch,
+    ssh_sources,
+    states,
+    up,
+)
 from tests.support.rehearsal import eventually
+from trainrig.cluster.connect import InstanceMonitor, MachineLost
 from trainrig.images.boot import render_boot
 from trainrig.provision import ledger
-from trainrig.provision.deadlines import extend
-from trainrig.provision.errors import OverLimit, ProvisionError
+from trainrig.provision.client import connect_to
+from trainrig.provision.cluster import Rental
+from trainrig.provision.errors import NoCapacity, OverLimit, ProvisionError
+from trainrig.provision.facts import Replanned
 from trainrig.provision.ingress import refresh_ingress
-from trainrig.provision.recovery import machine_states, relaunch
+from trainrig.provision.rentals import Launcher
 
 
 def release_time(cloud):
@@ -28,12 +42,13 @@ def test_a_machine_is_born_with_its_deadline_and_ends_by_itself(cloud, provider)
         == pytest.approx(time.time() + 3570, abs=60)
     )
     cloud.configure(clock_ahead=3400)
-    assert machine_states(cluster)["host-0"].state == "running"
+    assert states(cluster) == ["running"]
     cloud.configure(clock_ahead=3610)
-    eventually(lambda: not cloud.machines())
-    assert machine_states(cluster)["host-0"].detail == "its deadline has passed"
-    with pytest.raises(OverLimit, match="has passed"):
-        relaunch(cluster, render_boot, quiet)
+    eventually(lambda: not cloud.machines() and states(cluster) == ["gone"])
+    with pytest.raises(MachineLost, match="its deadline has passed"):
+        InstanceMonitor(context_of(cluster.project), cluster).raise_if_lost(cluster.hosts[0])
+    with pytest.raises(OverLimit, match=r"lifetime of .* is over"):
+        relaunch(cluster)
 
 
 @on_clouds
@@ -70,6 +85,7 @@ def test_alibaba_bills_a_short_lifetime_until_its_soonest_release(cloud):
 
 @on_clouds
 def test_extend_moves_the_deadline(cloud, provider):
+    cloud.configure(boots_hosts=True)
     cluster = up(provider)
     assert extend(cluster, 3600).deadline == ledger.reload(cluster).deadline == cluster.deadline + 3600
     if provider == "alibaba":
@@ -82,9 +98,9 @@ def test_extend_moves_the_deadline(cloud, provider):
 def test_ssh_is_open_to_the_caller_alone_and_follows_them(cloud, provider):
     cluster = up(provider)
     assert ssh_sources(cloud) == ["203.0.113.7/32"]
-    assert not refresh_ingress(cluster)
+    assert not refresh_ingress(connect_to(cluster), cluster)
     cloud.configure(caller_address="198.51.100.9")
-    assert refresh_ingress(cluster)
+    assert refresh_ingress(connect_to(cluster), cluster)
     assert ssh_sources(cloud) == ["198.51.100.9/32"]
 
 
@@ -92,5 +108,24 @@ def test_ssh_is_open_to_the_caller_alone_and_follows_them(cloud, provider):
 def test_named_networks_stay_as_they_are(cloud, provider):
     networks = ["192.0.2.0/24", "198.51.100.0/24"]
     cluster = up(provider, ssh={"allow_from": networks})
-    assert not refresh_ingress(cluster)
+    assert not refresh_ingress(connect_to(cluster), cluster)
     assert ssh_sources(cloud) == networks
+
+
+@pytest.mark.parametrize(
+    ("provider", "regions"),
+    [("aws", ["us-east-2", "us-west-2"]), ("alibaba", ["ap-southeast-1", "ap-northeast-1"])],
+)
+def test_a_new_address_reaches_the_firewall_after_a_try_in_another_region(cloud, provider, regions):
+    plan = planned(provider, regions=regions)
+    cluster = launch(plan)
+    (machine,), client = cluster.serving, connect_to(cluster)
+    elsewhere = next(offer for offer in plan.offers if offer.region != machine.offer.region)
+    cloud.configure(caller_address="198.51.100.9")
+    cloud.fail("no_capacity")
+    ledger.record(cluster, Replanned(plan.inventory, False, worst_case=None))
+    spare = Rental("spare", 0, elsewhere, cluster.now(), deadline=machine.deadline)
+    with pytest.raises(NoCapacity):
+        Launcher(client, cluster, render_boot, quiet).launch([spare])
+    assert "203.0.113.7/32" in ssh_sources(cloud) and refresh_ingress(client, ledger.reload(cluster))
+    assert ssh_sources(cloud) == ["198.51.100.9/32"]

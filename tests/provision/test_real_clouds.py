@@ -5,17 +5,21 @@ import pytest
 
 from tests.provision.steps import (
     assert_nothing_left,
+    before_each_create,
     inventory,
+    launch,
     launches,
+    launching_with,
     on_clouds,
     planned,
     quiet,
+    relaunch,
     run_on,
     ssh_sources,
+    states,
     up,
 )
 from tests.support.rehearsal import eventually
-from trainrig.images.boot import render_boot
 from trainrig.inventories.providers import REGISTRY
 from trainrig.provision import ledger
 from trainrig.provision.aws.api import Api
@@ -23,9 +27,7 @@ from trainrig.provision.baking import bake
 from trainrig.provision.cleanup import delete_orphans, survey
 from trainrig.provision.client import connect_to
 from trainrig.provision.doctor import doctor
-from trainrig.provision.errors import NoOffers, OutOfCapacity, TryAgain
-from trainrig.provision.launching import launch
-from trainrig.provision.recovery import machine_states, relaunch
+from trainrig.provision.errors import NoOffers
 from trainrig.provision.teardown import teardown
 
 ONE_MACHINES_QUOTA = {"aws": 4, "alibaba": 1, "tpu": 8}
@@ -33,7 +35,7 @@ FIRST_DELETION = {"aws": "TerminateInstances", "alibaba": "DeleteInstance", "tpu
 
 
 def state_of(cluster):
-    return machine_states(cluster)["host-0"].state
+    return states(cluster)[0]
 
 
 @on_clouds
@@ -46,7 +48,7 @@ def test_with_exactly_enough_quota_a_relaunch_waits_for_it_to_come_free(cloud, p
         if "quota" in line and line.startswith("Waiting"):
             cloud.configure(quota_release_seconds=0)
 
-    assert state_of(relaunch(cluster, render_boot, release_once_waiting)) == "running"
+    assert state_of(relaunch(cluster, release_once_waiting)) == "running"
     assert [call.status == 200 for call in launches(cloud)] == [True, False, True]
 
 
@@ -54,8 +56,12 @@ def test_quota_that_stays_in_use_leaves_a_relaunch_open_to_another_try(cloud):
     cloud.configure(spot_quota=4, quota_release_seconds=600)
     cluster = up("aws")
     cloud.reclaim(cluster.hosts[0].machine_id)
-    with pytest.raises(OutOfCapacity, match="MaxSpotInstanceCountExceeded"):
-        relaunch(cluster, render_boot, quiet)
+
+    def release_after_a_round(line):
+        if "MaxSpotInstanceCountExceeded" in line and "Waiting, and carrying on" in line:
+            cloud.configure(quota_release_seconds=0)
+
+    assert state_of(relaunch(cluster, release_after_a_round)) == "running"
 
 
 def test_a_preempted_queued_node_is_a_preemption_while_it_is_still_deleting(cloud):
@@ -78,12 +84,12 @@ def test_alibaba_returns_to_a_region_whose_network_it_has_deleted(cloud):
     plan = planned("alibaba", regions=["ap-southeast-1", "ap-northeast-1"])
     first = plan.offers[0].region
     cloud.fail("no_capacity", where=first)
-    cluster = launch(plan, render_boot, quiet)
+    cluster = launch(plan)
     assert first not in {resource.region for resource in cloud.resources()}
     cloud.heal()
     cloud.fail("no_capacity", where=cluster.offer.region)
     cloud.reclaim(cluster.hosts[0].machine_id)
-    assert relaunch(cluster, render_boot, quiet).offer.region == first
+    assert relaunch(cluster).offer.region == first
 
 
 @on_clouds
@@ -91,7 +97,7 @@ def test_alibaba_returns_to_a_region_whose_network_it_has_deleted(cloud):
 def test_an_unknown_refusal_goes_on_to_the_next_offer(cloud, provider, code, impatient):
     plan = planned(provider)
     cloud.fail("error", where=plan.offers[0].zone, code=code)
-    assert launch(plan, render_boot, quiet).offer == plan.offers[1]
+    assert launch(plan).offer == plan.offers[1]
 
 
 @on_clouds
@@ -117,8 +123,8 @@ def test_a_machine_in_an_unknown_state_is_not_given_up_and_can_be_removed(
 ):
     cluster = up(provider, **machines)
     cloud.configure(rewrites=rewrites)
-    state = machine_states(cluster)["host-0"]
-    assert state.state == "running" and state.detail.lower() in ("migrating", "99")
+    (machine,) = connect_to(cluster).machines_of(cluster).values()
+    assert state_of(cluster) == "running" and machine.detail.lower() in ("migrating", "99")
     teardown(cluster, quiet)
     assert_nothing_left(cloud)
 
@@ -175,7 +181,7 @@ def test_a_disabled_region_is_left_out_even_when_it_is_listed_first(cloud):
 
 def test_an_opt_in_region_boots_the_deep_learning_image(cloud):
     cluster = up("aws", regions=["af-south-1"])
-    request = {"ImageIds": [cluster.image]}
+    request = {"ImageIds": [cluster.serving[0].image]}
     (image,) = Api(cloud.access()).call("af-south-1", "ec2:DescribeImages", **request)["Images"]
     assert image["Name"].startswith("Deep Learning")
 
@@ -183,8 +189,9 @@ def test_an_opt_in_region_boots_the_deep_learning_image(cloud):
 @pytest.mark.parametrize("provider", ["aws", "alibaba"])
 def test_an_image_baked_on_a_larger_disk_is_passed_over_and_baked_anew(cloud, provider):
     large, said = bake(up(provider, name="large", disk_gb=200), "abc123", quiet), []
-    cluster = launch(planned(provider), render_boot, said.append, fingerprint=lambda offer: "abc123")
-    assert cluster.image != large.id and any("needs a disk of 200 GB" in line for line in said)
+    with launching_with(fingerprint=lambda offer: "abc123"):
+        cluster = up(provider, said.append)
+    assert cluster.serving[0].image != large.id and any("needs a disk of 200 GB" in line for line in said)
     assert bake(cluster, "abc123", quiet).disk_gb == 100
 
 
@@ -212,14 +219,15 @@ def test_an_api_that_fails_as_a_whole_leaves_a_relaunch_open_to_another_try(clou
     cluster = up("tpu")
     cloud.reclaim(cluster.hosts[0].machine_id)
 
-    def break_the_api(request):
-        cloud.fail("server_error")
-        return render_boot(request)
+    faults = ["server_error"]
 
-    with pytest.raises(TryAgain):
-        relaunch(cluster, break_the_api, quiet)
-    cloud.heal()
-    assert state_of(relaunch(ledger.reload(cluster), render_boot, quiet)) == "running"
+    def heal_after_a_round(line):
+        if "Waiting, and carrying on" in line:
+            cloud.heal()
+
+    with before_each_create(lambda: faults and cloud.fail(faults.pop())):
+        assert state_of(relaunch(cluster, heal_after_a_round)) == "running"
+    assert not faults and len(cloud.machines()) == 1
 
 
 @pytest.mark.parametrize(
@@ -227,9 +235,9 @@ def test_an_api_that_fails_as_a_whole_leaves_a_relaunch_open_to_another_try(clou
 )
 def test_a_card_that_open_modules_cannot_drive_boots_plain_ubuntu(cloud, machine, image):
     cluster = up("aws", type=machine, regions=["us-east-1"])
-    (booted,) = Api(cloud.access()).call("us-east-1", "ec2:DescribeImages", ImageIds=[cluster.image])[
-        "Images"
-    ]
+    (booted,) = Api(cloud.access()).call(
+        "us-east-1", "ec2:DescribeImages", ImageIds=[cluster.serving[0].image]
+    )["Images"]
     assert booted["Name"].startswith(image)
 
 
@@ -270,7 +278,7 @@ def test_setting_the_ingress_follows_the_real_rules_and_changes_only_what_differ
         changed = [client.cloud.set_ssh_ingress(firewall, networks) for firewall in firewalls]
         return any(changed), any(call.mutating for call in cloud.calls())
 
-    assert admit(*cluster.allow_from) == (False, False)
+    assert admit("203.0.113.7/32") == (False, False)
     assert admit("198.51.100.0/24") == (True, True) and ssh_sources(cloud) == ["198.51.100.0/24"]
     assert admit("198.51.100.0/24") == (False, False)
 

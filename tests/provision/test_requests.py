@@ -5,12 +5,19 @@ import time
 
 import pytest
 
-from tests.provision.steps import assert_nothing_left, launches, on_clouds, planned, quiet, ssh_sources, up
+from tests.provision.steps import (
+    assert_nothing_left,
+    launch,
+    launches,
+    on_clouds,
+    planned,
+    quiet,
+    ssh_sources,
+    up,
+)
 from tests.support.rehearsal import eventually
-from trainrig.images.boot import render_boot
 from trainrig.provision import ledger
 from trainrig.provision.errors import OutOfCapacity, ProvisionError
-from trainrig.provision.launching import launch
 from trainrig.provision.rehearsal.client import StandIn
 from trainrig.provision.teardown import teardown
 
@@ -47,7 +54,7 @@ def test_aws_without_a_default_vpc_gets_a_network_that_serves_every_zone(cloud):
     plan = planned("aws")
     assert any("VPC" in line for line in plan.creates)
     cloud.fail("no_capacity", times=1)
-    cluster = launch(plan, render_boot, quiet)
+    cluster = launch(plan)
     kinds = ["disk", "firewall", "gateway", "machine", "network", "subnet", "subnet"]
     assert [held.kind for held in cloud.resources()] == kinds
     teardown(cluster, quiet)
@@ -110,7 +117,7 @@ def test_a_company_account_is_used_as_it_is(cloud, provider, monkeypatch):
     before = cloud.resources(given=True)
     assert "trainer" in plan.identity
 
-    cluster = launch(plan, render_boot, quiet)
+    cluster = launch(plan)
 
     (host,), (machine,) = cluster.hosts, cloud.machines()
     assert host.address == host.private_address and host.address.startswith("10.")
@@ -146,8 +153,10 @@ def test_no_secret_but_the_first_host_key_leaves_and_that_one_is_not_kept(cloud,
     cluster = up(provider)
     user_data = base64.b64decode(request(cloud)["UserData"]).decode()
     assert user_data.count("BEGIN OPENSSH PRIVATE KEY") == 1 and cloud.access().key not in user_data
-    assert cluster.hosts[0].host_keys[0] in user_data and cluster.exposed_host_keys == ("host-0",)
+    assert (
+        cluster.hosts[0].host_keys == (cluster.serving[0].host_key,)
+        and cluster.serving[0].host_key in user_data
+    )
     record = (ledger.folder(cluster) / "cluster.json").read_text()
     assert "data_capacity" not in record
     assert "PRIVATE KEY" not in record and cloud.access().key not in record
-    assert ledger.pin_host_keys(cluster, "host-0", ("ssh-ed25519 AAAA",)).exposed_host_keys == ()

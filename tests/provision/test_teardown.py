@@ -5,9 +5,18 @@ from dataclasses import replace
 
 import pytest
 
-from tests.provision.steps import assert_nothing_left, ids, launches, on_clouds, planned, quiet, up
+from tests.provision.steps import (
+    assert_nothing_left,
+    before_each_create,
+    ids,
+    launch,
+    launches,
+    on_clouds,
+    planned,
+    quiet,
+    up,
+)
 from tests.support.rehearsal import eventually
-from trainrig.images.boot import render_boot
 from trainrig.provision import client, ledger
 from trainrig.provision.errors import (
     GoingDown,
@@ -17,7 +26,6 @@ from trainrig.provision.errors import (
     Unreachable,
     WrongAccount,
 )
-from trainrig.provision.launching import launch
 from trainrig.provision.teardown import teardown
 from trainrig.provision.tpu.api import Api
 
@@ -28,7 +36,7 @@ def test_down_during_up_stops_it_and_leaves_nothing(cloud, provider):
     cloud.fail("lost_reply", "launch")
     plan = planned(provider)
     with ThreadPoolExecutor() as pool:
-        launching = pool.submit(launch, plan, render_boot, quiet)
+        launching = pool.submit(launch, plan)
         eventually(lambda: launches(cloud))
         teardown(ledger.clusters()[0], quiet)
         assert cloud.resources() == []
@@ -56,13 +64,12 @@ def test_a_launch_that_slept_through_down_removes_its_late_machine(cloud, monkey
 
 
 def test_a_machine_that_is_not_listed_yet_keeps_its_firewall(cloud):
-    def hide_the_machine(request):
+    def hide_the_machine():
         cloud.configure(visibility_delay=1)
         cloud.fail("login_expired", "GetOperation", times=1)
-        return render_boot(request)
 
-    with pytest.raises(LoginExpired):
-        launch(planned("tpu"), hide_the_machine, quiet)
+    with before_each_create(hide_the_machine), pytest.raises(LoginExpired):
+        up("tpu")
     deletions = [call.action for call in cloud.calls() if call.action.startswith("Delete")]
     assert deletions[0] == "DeleteNode"
     assert_nothing_left(cloud)
@@ -72,11 +79,11 @@ def test_a_second_up_does_not_disturb_the_first(cloud):
     cloud.fail("no_capacity")
     plan = planned("tpu", queued=True)
     with ThreadPoolExecutor() as pool:
-        first = pool.submit(launch, plan, render_boot, quiet)
+        first = pool.submit(launch, plan)
         eventually(lambda: launches(cloud))
         try:
             with pytest.raises(ProvisionError, match="Another process is launching"):
-                launch(plan, render_boot, quiet)
+                launch(plan)
         finally:
             cloud.heal()
         assert first.result().phase == "up"

@@ -13,6 +13,7 @@ from pathlib import Path
 import pytest
 
 from tests.support.rehearsal import eventually
+from trainrig.provision import ledger
 from trainrig.provision.loopback.hosts import shared_cache, stop_host
 
 BIN = Path(sys.executable).parent
@@ -136,9 +137,8 @@ class Rig:
         return (self.latest / f"logs/{host}.log").read_text()
 
     def clusters(self):
-        return [
-            json.loads(path.read_text())["cluster"] for path in self.state.glob("clusters/*/cluster.json")
-        ]
+        paths = self.state.glob("clusters/*/cluster.json")
+        return [cluster for path in paths if (cluster := ledger.read_record(path))]
 
     def local_hosts(self):
         return sorted(path.parent for path in self.state.glob("local/*/server.json"))

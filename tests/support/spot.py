@@ -36,7 +36,7 @@ class Spot:
 
     def machine(self, rank=0):
         (cluster,) = self.rig.clusters()
-        return cluster["hosts"][rank]["machine_id"]
+        return cluster.hosts[rank].machine_id
 
     def server(self, rank=0):
         """The process that answers SSH for a host."""

@@ -71,13 +71,13 @@ def serve_data(undo):
 
 
 def login_to(host, folder):
-    (folder / "known_hosts").write_text("".join(f"{host['address']} {key}\n" for key in host["host_keys"]))
+    (folder / "known_hosts").write_text("".join(f"{host.address} {key}\n" for key in host.host_keys))
     (folder / "ssh_config").write_text(
-        f"Host guest\n  HostName {host['address']}\n  User {host['user']}\n"
-        f"  IdentityFile {host['key_file']}\n"
+        f"Host guest\n  HostName {host.address}\n  User {host.user}\n"
+        f"  IdentityFile {host.key_file}\n"
         f"  BatchMode yes\n  UserKnownHostsFile {folder}/known_hosts\n  StrictHostKeyChecking yes\n"
     )
-    return Machine("guest", host["address"], 22, folder / "ssh_config")
+    return Machine("guest", host.address, 22, folder / "ssh_config")
 
 
 @pytest.fixture(scope="module")
@@ -104,17 +104,17 @@ def boot(tmp_path_factory):
         cloud.seed_account(Inventory.model_validate_json(inventory.read_text()))
 
         up = rig.start("up", "--yes")
-        eventually(lambda: up.process.poll() is not None or any(c["hosts"] for c in rig.clusters()), 180)
+        eventually(lambda: up.process.poll() is not None or any(c.hosts for c in rig.clusters()), 180)
         assert up.process.poll() is None, up.text
         launch = [call for call in cloud.calls() if call.launch][-1]
         user_data = base64.b64decode(launch.parameters["UserData"]).decode()
-        (host,) = rig.clusters()[0]["hosts"]
+        (host,) = rig.clusters()[0].hosts
         qemu = undo.enter_context(
-            running_guest(image, folder / "guest", host["address"], user_data, VENDOR_DATA)
+            running_guest(image, folder / "guest", host.address, user_data, VENDOR_DATA)
         )
         print(said := up.ends(seconds=1500).text)
         first_key = json.loads(user_data.partition("\n")[2])["ssh_keys"]["ed25519_public"]
-        login = login_to(rig.clusters()[0]["hosts"][0], folder)
+        login = login_to(rig.clusters()[0].hosts[0], folder)
         yield Boot(rig, said, first_key, login, qemu, folder / "guest/console")
 
 
@@ -124,7 +124,7 @@ def test_the_first_login_is_refused_and_retried_while_the_machine_boots(boot):
 
 
 def test_the_host_key_from_the_user_data_is_replaced_for_good(boot):
-    (pinned,) = boot.rig.clusters()[0]["hosts"][0]["host_keys"]
+    (pinned,) = boot.rig.clusters()[0].hosts[0].host_keys
     assert pinned.split()[1] != boot.first_host_key.split()[1]
     assert boot.login.run("cat /etc/ssh/ssh_host_*.pub").split() == pinned.split()
 

@@ -1,6 +1,7 @@
 """trainrig as a user installs it: outside the checkout, with nothing but its base dependencies."""
 
 import json
+import shutil
 import subprocess
 from pathlib import Path
 
@@ -22,18 +23,22 @@ def sources(tmp_path_factory):
     folder = tmp_path_factory.mktemp("built")
     subprocess.run(["git", "clone", "-q", ROOT, folder / "clone"], check=True)
     uv("build", "-q", "--out-dir", folder, folder / "clone")
-    return {"wheel": next(folder.glob("*.whl")), "git": f"git+{(folder / 'clone').as_uri()}"}
+    clone = folder / "clone"
+    return {"wheel": [*folder.glob("*.whl")], "git": [f"git+{clone.as_uri()}"], "editable": ["-e", clone]}
 
 
 @pytest.mark.parametrize("python", ["3.10", "3.13"])
-@pytest.mark.parametrize("source", ["wheel", "git"])
+@pytest.mark.parametrize("source", ["wheel", "git", "editable"])
 def test_a_project_with_its_own_trainer_and_images_trains(rig, sources, source, python):  # noqa: F811
     environment = rig.folder / "environment"
     uv("venv", "-q", "--no-project", "--no-python-downloads", "--python", python_of(python), environment)
-    uv("pip", "install", "-q", "--python", environment, sources[source])
+    uv("pip", "install", "-q", "--python", environment, *sources[source])
     assert len(json.loads(uv("pip", "list", "--python", environment, "--format", "json"))) < 35
-    assert list(environment.glob("lib/*/site-packages/trainrig_large.py"))
-    assert list(environment.glob("lib/*/site-packages/trainrig_keras.py"))
+    documented = (
+        "from importlib.util import find_spec; from provision.rehearsal.client import stand_in\n"
+        "assert find_spec('trainrig_large') and find_spec('trainrig_keras')"
+    )
+    rig("-c", documented, program=environment / "bin/python")
     trainrig, fab = environment / "bin/trainrig", environment / "bin/fab"
     rig.share_installed_stacks()
     (rig.project / "fabfile.py").unlink()
@@ -48,3 +53,11 @@ def test_a_project_with_its_own_trainer_and_images_trains(rig, sources, source, 
     assert "[host-0] mine" in mine.stdout
     rig("down", program=fab)
     assert "'aws' extra" in rig("plan", "--provider", "aws", program=trainrig, code=1).text
+
+
+def test_a_copy_that_has_lost_its_links_says_so(rig, sources):  # noqa: F811
+    copy = shutil.copytree(sources["editable"][1] / "trainrig", rig.folder / "zip/trainrig", symlinks=True)
+    (copy / "provision").unlink()
+    (copy / "provision").write_text("../provision")
+    refused = rig("-c", "import trainrig", program="python", cwd=copy.parent, code=1)
+    assert "install from a clone" in refused.text

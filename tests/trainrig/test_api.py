@@ -7,6 +7,8 @@ import textwrap
 import jsonschema
 import pytest
 
+from tests.support.sampling import sampled
+
 METRICS = """
 import json, os, sys
 with open(os.environ["TRAINRIG_OUTPUT"] + "/metrics.jsonl", "w") as file:
@@ -143,13 +145,14 @@ def test_a_connection_refuses_a_changed_host_key(rig):
     rig("up")
     (path,) = rig.state.glob("clusters/*/cluster.json")
     record = json.loads(path.read_text())
-    record["cluster"]["hosts"][0]["host_keys"] = record["cluster"]["hosts"][1]["host_keys"]
+    first, second = (rental["hosts"][0] for rental in record["cluster"]["rentals"])
+    first["host_keys"] = second["host_keys"]
     path.write_text(json.dumps(record))
     rig.write("drive.py", "import trainrig\ntrainrig.connect().connections()[0].run('true')")
     assert "HostKeyRefused" in rig("drive.py", program=sys.executable, code=1).text
 
 
-@pytest.mark.parametrize("program", ["fab", "trainrig"])
+@sampled("program", ["fab", "trainrig"], quick="fab")
 def test_a_users_own_task_reaches_the_clusters_hosts(rig, program):
     rig.write("remote.py", "WHOSE = 'mine'\n")
     rig.write("fabfile.py", MY_TASK)
@@ -172,7 +175,7 @@ def test_overrides_are_checked_remembered_and_arrive_as_typed(rig):
     trained = rig("train", "--env", "C=train", "--", "sh", "-c", 'echo "$A|$B|$C"')
     assert rig.log("host-1") == f"{odd}|file|train\n" and "Warning" not in trained.text
     assert rig("run", "--name", "other", "--json", "--", "true").json["cluster"] == "other"
-    assert [cluster["name"] for cluster in rig.clusters()] == ["two"]
+    assert [cluster.name for cluster in rig.clusters()] == ["two"]
 
 
 def test_gpu_and_budget_are_short_forms(rig, spot):

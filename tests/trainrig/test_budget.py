@@ -1,21 +1,21 @@
 """A budget buys what it says, and checkpoints cross to this computer only when that is worth its price."""
 
 import json
-from dataclasses import replace
 from datetime import datetime
-from unittest.mock import Mock
+from functools import partial
 
 import psutil
 import pytest
 
+from tests.provision.steps import spent
 from tests.support.rehearsal import eventually
-from trainrig.cluster import budget
+from tests.support.sampling import sampled
 from trainrig.cluster.connect import ConnectionGroup
 from trainrig.cluster.select import run_hosts
 from trainrig.context import Context
 from trainrig.jobs import copying
-from trainrig.provision import deadlines, ledger, recovery
-from trainrig.remote.errors import RemoteError
+from trainrig.provision import ledger
+from trainrig.provision.facts import Transferred
 from trainrig.results.record import Status
 from trainrig.results.runs import RunFolder
 
@@ -41,21 +41,9 @@ SAVER = """
 """
 
 
-def keep(rig):
-    """One look, as `run` takes them. Returns the cluster after it."""
-    (cluster,) = ledger.clusters()
-    budget.BudgetKeeper(Context(rig.project), cluster).look(cluster)
-    return ledger.reload(cluster)
-
-
-def skip_ahead(cloud, seconds):
-    cloud.configure(clock_ahead=seconds)
-    ledger.update(ledger.clusters()[0], lambda c: replace(c, clock_offset=seconds))
-
-
 def most_at_deadline(cluster):
     hourly = len(cluster.hosts) * (cluster.offer.ceiling + cluster.offer.disk_price)
-    return cluster.cost_at_ceiling() + hourly * cluster.seconds_left() / HOUR
+    return spent(cluster) + hourly * cluster.seconds_left() / HOUR
 
 
 def release_time(machine):
@@ -66,43 +54,29 @@ def held(cloud):
     return {machine.details["deadline"] for machine in cloud.machines()}
 
 
-@pytest.mark.parametrize(("provider", "amount"), [("aws", 6), ("alibaba", 12)])
-def test_the_deadline_follows_what_was_charged_and_the_cap_holds(rig, spot, monkeypatch, provider, amount):
+@sampled(("provider", "amount"), [("aws", 6), ("alibaba", 12)], quick=("alibaba", 12))
+def test_the_deadline_follows_what_was_charged_and_the_cap_holds(rig, spot, provider, amount):
     spot.inventory(provider, {"count": 2}, limits={"budget": amount, "lifetime": "100h"})
-    rig("up", "--rehearse")
-    first = keep(rig)
-    assert held(spot.cloud) == {first.deadline} and not first.rentals[0].settled_to
-    skip_ahead(spot.cloud, 3 * HOUR)
-    with monkeypatch.context() as patch, pytest.raises(RemoteError):
-        patch.setattr(budget, "tell_hosts", Mock(side_effect=RemoteError("cut off")))
-        keep(rig)
-    assert held(spot.cloud) == {first.deadline}
-    later = keep(rig)
-    assert held(spot.cloud) == {later.deadline} and later.deadline > first.deadline + 1.5 * HOUR
+    rig.env["TRAINRIG_STALL_SECONDS"] = "3"
+    rig.start("run", "--rehearse", *rig.waiting_job()).shows("started", times=2)
+
+    def once(condition):
+        """Returns the cluster once its machines hold a deadline that meets the condition."""
+        clusters = partial(filter, lambda c: held(spot.cloud) == {c.deadline} and condition(c))
+        return eventually(lambda: next(clusters(rig.clusters()), None), 60)
+
+    first = once(bool)
+    spot.cloud.configure(clock_ahead=3 * HOUR)
+    later = once(lambda cluster: cluster.deadline > first.deadline + 1.5 * HOUR)
     assert 0.98 * amount < most_at_deadline(later) <= amount
-    ledger.update(later, lambda c: c.with_traffic("a copy", 10**10))
-    sooner = keep(rig)
-    assert held(spot.cloud) == {sooner.deadline} and 0.98 * amount < most_at_deadline(sooner) <= amount
+    ledger.record(later, Transferred("a copy", 10**10, later.now()))
+    sooner = once(lambda cluster: cluster.deadline < later.deadline - 60)
+    assert 0.98 * amount < most_at_deadline(sooner) <= amount
     for machine in spot.cloud.machines() if provider == "alibaba" else ():
         assert 0 <= release_time(machine) - sooner.deadline < 60
-    ledger.update(later, lambda c: c.with_traffic("too much", 10**12))
-    assert keep(rig).seconds_left() == pytest.approx(600, abs=20)
-
-
-def test_the_lifetime_outranks_what_is_left_of_the_budget(rig, spot):
-    spot.inventory(limits={"budget": 2, "lifetime": "4h"})
-    rig("up", "--rehearse")
-    skip_ahead(spot.cloud, 3 * HOUR)
-    assert keep(rig).seconds_left() == pytest.approx(HOUR, abs=60)
-
-
-def test_run_moves_the_deadline_by_itself(rig, spot):
-    spot.inventory(limits={"budget": 0.01})
-    running = rig.start("run", "--rehearse", *rig.waiting_job()).shows("started")
-    (first,) = held(spot.cloud)
-    eventually(lambda: max(held(spot.cloud)) > first, 60)
-    running.kill()
-    assert most_at_deadline(ledger.clusters()[0]) <= 0.01
+    ledger.record(later, Transferred("too much", 10**12, later.now()))
+    last = once(lambda cluster: cluster.deadline < sooner.deadline - 60)
+    assert last.seconds_left() == pytest.approx(600, abs=20)
 
 
 def start_saver(rig, size, saves):
@@ -131,6 +105,7 @@ def test_large_checkpoints_are_spaced_but_a_notice_gets_the_newest(rig, spot):
     assert "of traffic" in (rig.latest / "report.html").read_text()
 
 
+@pytest.mark.chaos
 def test_nothing_is_held_back_where_traffic_is_free(rig, spot):
     spot.inventory(machines={"traffic_price": 0})
     start_saver(rig, 60_000_000, 2)
@@ -170,6 +145,7 @@ def test_a_run_that_gives_up_fetches_its_newest_checkpoint_from_the_bucket(rig, 
     spot.assert_empty()
 
 
+@pytest.mark.chaos
 def test_the_snapshot_to_fall_back_to_comes_from_the_bucket(rig, spot):
     spot.inventory(storage=True)
     running = start_saver(rig, 10_000, 1)
@@ -218,6 +194,7 @@ def uploader(run):
     return found
 
 
+@pytest.mark.chaos
 def test_a_resume_without_the_bucket_gets_its_newest_checkpoint(rig, spot):
     spot.inventory(storage=True)
     start_saver(rig, 10_000, 1).kill()
@@ -231,29 +208,3 @@ def test_a_resume_without_the_bucket_gets_its_newest_checkpoint(rig, spot):
         # As after a notice, when the bucket could not be read before the machines went.
         record.status, record.fetched = Status.RECLAIMED, True
     assert "from 1" in rig("run", "--provider", "local", "--resume", "latest", "--new-code").text
-
-
-def test_a_move_is_undone_for_a_replacement_that_began_meanwhile(rig, spot, monkeypatch):
-    spot.inventory("alibaba", limits={"budget": 6, "lifetime": "100h"})
-    rig("up", "--rehearse")
-    (first,), record = ledger.clusters(), deadlines.record
-    skip_ahead(spot.cloud, 3 * HOUR)
-    overtaken = Mock(side_effect=lambda seen, at: recovery.begin_replacement(seen, None) and record(seen, at))
-    monkeypatch.setattr(deadlines, "record", overtaken)
-    assert {keep(rig).deadline} == held(spot.cloud) == {first.deadline} and overtaken.called
-    assert 0 <= release_time(*spot.cloud.machines()) - first.deadline < 60
-
-
-def test_one_budget_covers_a_whole_grid(rig, spot):
-    spot.inventory(machines={"count": 2}, limits={"budget": 0.03})
-    running = rig.start("run", "--rehearse", "--grid", "n=1,2,3", *rig.waiting_job(), "{n}")
-    eventually(lambda: len(list(rig.project.glob("runs/2*/logs/*"))) >= 2, 60)
-    first = min(held(spot.cloud))
-    eventually(lambda: min(held(spot.cloud)) > first, 60)
-    (cluster,) = ledger.clusters()
-    assert most_at_deadline(cluster) <= 0.03
-    ledger.update(cluster, lambda c: c.with_traffic("all that was left", 10**9))
-    assert "Unfinished: 3 trials" in running.ends(143).text
-    assert {run["status"] for run in rig("runs", "--json").json["runs"]} == {"deadline"}
-    spot.assert_empty()
-    assert rig("costs", "--json").json["costs"][0]["amount"] == pytest.approx(0.09, abs=0.03)

@@ -80,7 +80,7 @@ def test_a_mix_of_shortages_moves_and_kills_leaks_nothing_and_loses_nothing(rig,
         return rig.start("run", "--rehearse", "--", "sh", "-c", job)
 
     def is_up_on(market):
-        return any(c["phase"] == "up" and c["offer"]["market"] == market for c in rig.clusters())
+        return any(c.phase == "up" and c.offer.market == market for c in rig.clusters())
 
     def kill_soon(running):
         time.sleep(chance.uniform(0, 4))
@@ -106,7 +106,7 @@ def test_a_mix_of_shortages_moves_and_kills_leaks_nothing_and_loses_nothing(rig,
 
 def reclaim(spot, pick, notice, already):
     """The id of the machine, or None while it is just being launched or removed."""
-    if already and not any(c["phase"] == "up" or c["relaunches"] for c in spot.rig.clusters()):
+    if already and not any(c.phase == "up" or c.relaunches for c in spot.rig.clusters()):
         return None  # A first launch that loses every offer gives up, and there may be only two.
     with suppress(ProvisionError, IndexError):
         machines = [machine.id for machine in spot.cloud.machines() if machine.id not in already]

@@ -6,7 +6,9 @@ import time
 
 import pytest
 
+from tests.provision.steps import ssh_sources
 from tests.support.rehearsal import eventually
+from tests.support.sampling import sampled
 from tests.support.spot import CLOUDS
 
 WRITES = ["--", "sh", "-c", "echo $TRAINRIG_WORLD_SIZE >$TRAINRIG_OUTPUT/hosts"]
@@ -20,9 +22,8 @@ def test_up_train_down(rig, spot, provider, machines, hosts):
     spot.inventory(provider, machines)
     assert rig("up", "--rehearse").stdout.endswith("fab train --hosts\n")
     (cluster,) = rig.clusters()
-    travelled = {slot["host_key"] for slot in cluster["slots"]}
-    assert not cluster["exposed_host_keys"]
-    assert not travelled & {key for host in cluster["hosts"] for key in host["host_keys"]}
+    travelled = {rental.host_key for rental in cluster.rentals}
+    assert not travelled & {key for host in cluster.hosts for key in host.host_keys}
     rig("train", "--hosts", *WRITES)
     assert (rig.latest / "output/hosts").read_text() == f"{hosts}\n"
     assert rig.record["cost"]["amount"] > 0
@@ -70,7 +71,7 @@ def test_down_under_another_account_stops_nothing(rig, spot):
     spot.inventory()
     rig("up", "--rehearse")
     rig("train", "--detach", *rig.waiting_job())
-    account = rig.clusters()[0]["account"]
+    account = rig.clusters()[0].account
     spot.cloud.configure(account="999999999999")
     assert "may still be billing" in rig("down", "--yes", code=1).text
     spot.cloud.configure(account=account)
@@ -82,7 +83,7 @@ def test_ssh_follows_the_caller_to_a_new_address(rig, spot):
     rig("up", "--rehearse")
     spot.cloud.configure(caller_address="198.51.100.9")
     assert "admits" in rig("up", "--rehearse").text
-    assert rig.clusters()[0]["allow_from"] == ["198.51.100.9/32"]
+    assert ssh_sources(spot.cloud) == ["198.51.100.9/32"]
 
 
 def test_doctor_names_a_quota_of_zero(rig, spot):
@@ -104,7 +105,7 @@ def test_cleanup_finds_a_cluster_whose_state_is_lost(rig, spot):
     spot.assert_empty()
 
 
-@pytest.mark.parametrize("provider", ["aws", "alibaba"])
+@sampled("provider", ["aws", "alibaba"], quick="aws")
 def test_a_baked_image_is_used_kept_and_deleted(rig, spot, provider):
     spot.inventory(provider)
     rig("up", "--rehearse")
@@ -119,7 +120,7 @@ def test_a_baked_image_is_used_kept_and_deleted(rig, spot, provider):
     spot.assert_empty()
 
 
-@pytest.mark.parametrize("provider", CLOUDS)
+@sampled("provider", CLOUDS, quick="tpu")
 def test_extend_is_read_back_from_the_host_and_stays_within_the_budget(rig, spot, provider):
     spot.inventory(provider, limits={"lifetime": "1h", "budget": 30})
     before = rig("up", "--rehearse", "--json").json["deadline"]
@@ -128,7 +129,7 @@ def test_extend_is_read_back_from_the_host_and_stays_within_the_budget(rig, spot
     (home,) = spot.cloud.homes(spot.machine())
     assert int((home / ".trainrig/deadline").read_text()) == after
     assert "budget" in rig("extend", "--by", "20d", code=1).text
-    assert rig.clusters()[0]["deadline"] == after
+    assert rig.clusters()[0].deadline == after
 
 
 def test_an_idle_machine_ends_but_not_while_it_holds_the_only_results_or_waiting_work(rig, spot):

@@ -78,6 +78,7 @@ def test_in_a_browser_text_stays_text_and_the_table_sorts(project, tmp_path):
     assert not {"Runtime.exceptionThrown", "Log.entryAdded", "Page.javascriptDialogOpening"} & set(seen)
 
 
+@pytest.mark.system
 def test_board_shows_several_runs_under_their_labels(rig):
     for name, label in (("a", "../up"), ("b", None), ("c", None)):
         run = past_run(rig.project, name, label=label, params={"lr": "0.1"})

@@ -5,6 +5,8 @@ import re
 import shutil
 from pathlib import Path
 
+import pytest
+
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
 
@@ -21,6 +23,7 @@ def test_own_keras_script(rig):
     assert (rig.latest / "hosts/host-0/work/model.keras").exists()
 
 
+@pytest.mark.system
 def test_spot_run(rig, spot):
     take(rig, "spot")
     running = rig.start("run", "--rehearse", program="trainrig").shows("step 250,", seconds=240)

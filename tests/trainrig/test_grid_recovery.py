@@ -8,13 +8,14 @@ import pytest
 
 from tests.support.rehearsal import eventually
 from trainrig.cluster.workspace import Workspace
+from trainrig.control.forecast import Forecaster
+from trainrig.control.model import Status
 from trainrig.inventories.schema import Inventory
-from trainrig.jobs.claim import ClaimedRun
-from trainrig.jobs.grid_workload import GridRun
-from trainrig.jobs.spec import JobOptions, JobSpec
+from trainrig.jobs.grid import Trial
+from trainrig.jobs.spec import JobSpec
 from trainrig.remote.sync.tree import Tree
 from trainrig.results import state
-from trainrig.results.record import Attempt, Claim, RunRecord
+from trainrig.results.record import Attempt, RunRecord
 from trainrig.results.runs import create_run, run_folder
 
 TRIAL = """
@@ -90,25 +91,24 @@ def test_two_reclaims_and_a_killed_controller_end_every_trial_once(rig, spot, sw
     running = sweep.start(7)
     sweep.open(*sweep.running(2))
     running.shows("[2/7]")
-    interrupted, lost = sweep.running(2), [spot.machine(0), spot.machine(1)]
+    going, lost = sweep.running(2), [spot.machine(1)]
     spot.reclaim(notice=20, rank=1)
 
-    assert sweep.running(2, not_on=lost) == interrupted
+    assert sweep.running(2, not_on=lost) == going and len(sweep.noted("resumed")) == 1
     running.kill()
-    sweep.open(*interrupted)
+    sweep.open(*going)
     eventually(lambda: len(sweep.noted("ended")) == 4)  # The queues go on without it.
     assert "another command" in sweep.start(6).ends(1).text
     running = sweep.start(7).shows("Taking up grid").shows("[4/7]")
-    last, lost = sweep.running(2), [*lost, spot.machine(0), spot.machine(1)]
+    last, lost = sweep.running(2), [*lost, spot.machine(0)]
     spot.reclaim(rank=0)
 
     assert sweep.running(2, not_on=lost) == last
     sweep.open(*range(1, 8))
     assert "1 of 7 trials failed" in running.ends(3).text
     assert sorted(sweep.noted("ended")) == list("1234567")
-    assert (
-        sorted(sweep.noted("resumed")) == sorted([*interrupted, *last]) and len(sweep.noted("started")) == 11
-    )
+    # Each reclaim stopped only the trial on its own machine.
+    assert len(sweep.noted("resumed")) == 2 and len(sweep.noted("started")) == 9
     trials = sweep.trials()
     assert [t["status"] for t in trials] == ["succeeded", "failed", *["succeeded"] * 5]
     assert all(t["fetched"] and not t["managed"] for t in trials)
@@ -117,6 +117,7 @@ def test_two_reclaims_and_a_killed_controller_end_every_trial_once(rig, spot, sw
     assert 0 < sum(t["cost"]["amount"] for t in trials) < bill["amount"]
 
 
+@pytest.mark.chaos
 def test_a_grid_that_is_taken_down_resumes_on_new_machines(rig, spot, sweep):
     spot.inventory("tpu")
     sweep.open(1)
@@ -135,7 +136,7 @@ def test_a_grid_that_is_taken_down_resumes_on_new_machines(rig, spot, sweep):
 def test_each_trial_takes_a_whole_slice_and_a_stopped_grid_resumes_on_it(rig, spot, sweep):
     spot.inventory("tpu", {"type": "v5litepod-16"})
     sweep.start(3, "--detach").ends()
-    hosts = len(rig.clusters()[0]["hosts"])
+    hosts = len(rig.clusters()[0].hosts)
     eventually(lambda: len(sweep.noted("started")) == hosts)
     assert "run --provider tpu --rehearse --resume" in rig("stop").text and hosts > 1
     sweep.open(1, 2, 3)
@@ -162,10 +163,14 @@ def test_a_grids_work_left_falls_while_its_trials_run(tmp_path):
     runs = [create_run(tmp_path, RunRecord(f"grid-{n}", ["true"], grid="grid")) for n in range(4)]
     inventory = Inventory(provider="local", job={"duration": "10h"})
     spec = JobSpec(Workspace(inventory, Tree({})), ("true",))
-    grid = GridRun(ClaimedRun(spec, JobOptions(), runs, [], Claim("c", None, 0, "grid"), None, False))
-    assert grid.forecast().work_left == 10 * 3600
+    forecaster = Forecaster([Trial(run, spec) for run in runs], is_grid=True)
+
+    def work_left():
+        return forecaster.forecast(Status(runs={run.id: run.read() for run in runs}), False).work_left
+
+    assert work_left() == 10 * 3600
     for run in runs[:2]:
         with run.edit() as record:
             state.start(record, Attempt(1, ["a"], [None], time.time() - 3 * 3600, {}))
-    grid._at_once = 2
-    assert grid.forecast().work_left == pytest.approx(7 * 3600, abs=60)
+    forecaster._at_once = 2
+    assert work_left() == pytest.approx(7 * 3600, abs=60)

@@ -19,13 +19,13 @@ def play(market, rig, spot, running):
     (cluster,), before, reclaimed = eventually(rig.clusters, 120), None, set()
     changeover = None
     while running.process.poll() is None:
-        cluster, second = next(iter(rig.clusters()), cluster), int(time.time() - cluster["launched_at"])
+        cluster, second = next(iter(rig.clusters()), cluster), int(time.time() - cluster.launched_at)
         dry = [ZONES[zone] for zone, row in market.zones.items() if not row[second]]
         if dry != before:
             before = set_capacity(spot, dry)
-        offer, changeover = cluster["offer"], changeover or cluster["changeover"]
-        for machine in {host["machine_id"] for host in cluster["hosts"]} - reclaimed:
-            if offer["market"] == "spot" and offer["zone"] in dry:
+        offer, changeover = cluster.offer, changeover or cluster.changeover
+        for machine in {host.machine_id for host in cluster.hosts} - reclaimed:
+            if offer.market == "spot" and offer.zone in dry:
                 spot.cloud.reclaim(machine, notice=30)
                 reclaimed.add(machine)
         time.sleep(0.2)
@@ -58,11 +58,11 @@ def test_run_decides_as_the_replay_does(rig, spot):
     cluster, changeover = play(market, rig, spot, running)
     running.ends()
 
-    began = cluster["launched_at"]
+    began = cluster.launched_at
     replayed = replay(market, Job(WORK, WITHIN, changeover, on_demand_price=3))
-    rentals = [rental for rental in cluster["rentals"] if rental["why_ended"] != "failed"]
-    places = [r["offer"]["zone"] if r["offer"]["market"] == "spot" else None for r in rentals]
-    starts = [rental["start"] - began for rental in rentals]
+    rentals = [rental for rental in cluster.rentals if rental.why_ended != "failed"]
+    places = [r.offer.zone if r.offer.market == "spot" else None for r in rentals]
+    starts = [rental.start - began for rental in rentals]
     print(f"changeover {changeover:.1f}s, run {starts}, replay {[lease.start for lease in replayed.leases]}")
     assert places == [ZONES.get(lease.pool) for lease in replayed.leases], running.text
     # The replay's refusals take no time, and its changeovers whole seconds.

@@ -62,7 +62,7 @@ def test_run_removes_only_what_it_created_and_up_converges(rig):
     first = rig("up", "--json").json
     assert rig("up", "--json").json["hosts"] == first["hosts"]
     assert "stays up" in rig("run", "--", "false", code=1).text
-    assert [cluster["id"] for cluster in rig.clusters()] == [first["id"]]
+    assert [cluster.id for cluster in rig.clusters()] == [first["id"]]
 
 
 def test_a_failed_set_up_removes_the_hosts_unless_kept(rig):

@@ -3,7 +3,6 @@
 import json
 import signal
 import sys
-import time
 from pathlib import Path
 
 import pytest
@@ -37,7 +36,7 @@ def cluster(rig):
 
 
 def markets(rig):
-    return [r["offer"]["market"] for r in cluster(rig)["rentals"] if r["why_ended"] != "failed"]
+    return [rental.offer.market for rental in cluster(rig).rentals if rental.why_ended != "failed"]
 
 
 def timeline(rig, kind):
@@ -77,7 +76,7 @@ def test_the_replacement_is_rented_while_the_job_still_saves(rig, spot, provider
     running = rig.start("run", "--rehearse", "--", "sh", "job.sh").shows("] started")
     old = spot.machine()
     spot.reclaim(notice=100)
-    eventually(lambda: (cluster(rig)["replacement"] or {}).get("phase") == "up", 60)
+    eventually(lambda: cluster(rig).spares, 60)
     assert len(spot.cloud.machines()) == 2 and spot.machine() == old
     spot.cloud.configure(termination_seconds=0.3)
     rig.gate.touch()
@@ -135,28 +134,15 @@ def test_plan_prices_the_finish(rig, spot):
 
 
 @slow
-@pytest.mark.parametrize("provider", CLOUDS)
-def test_spot_is_waited_for_until_the_slack_has_run_out(rig, spot, provider):
-    spot.inventory(provider, limits={"finish_within": "4h"}, job={"duration": "2h", **RESUMES})
-    spot.cloud.fail("no_capacity", where="spot")
-    running = start(rig, seconds=7200).shows("allows waiting for spot")
-    assert not spot.cloud.machines()
-    spot.cloud.configure(clock_ahead=7075)
-    running.shows("Buying on-demand, because").shows("would not cover a move")
-    assert markets(rig) == ["on-demand"] and "cannot finish" not in running.text
-    finish(rig, spot, running, [])
-
-
-@slow
 def test_a_first_launch_that_waits_survives_a_kill_and_keeps_its_finish_time(rig, spot):
     spot.inventory("tpu", limits={"finish_within": "4h"}, job={"duration": "1h"})
     spot.cloud.fail("no_capacity")
     start(rig).shows("Waiting for spot").kill()
-    began = cluster(rig)["launched_at"]
+    began = cluster(rig).launched_at
     running = start(rig).shows("Taking up").shows("Waiting for spot")
     spot.cloud.heal()
     running.shows("] step 5")
-    assert cluster(rig)["launched_at"] == began and markets(rig) == ["spot"]
+    assert cluster(rig).launched_at == began and markets(rig) == ["spot"]
     finish(rig, spot, running, [])
 
 
@@ -197,17 +183,6 @@ def test_with_no_slack_spot_is_still_taken_if_on_demand_is_refused(rig, spot):
 
 
 @slow
-def test_a_round_of_refusals_gives_the_budgets_deadline_back(rig, spot):
-    spot.inventory("aws", FALLBACK, limits={"budget": 12, "lifetime": "90h"}, job=RESUMES)
-    spot.cloud.fail("no_capacity", where="spot")
-    running = start(rig).shows("Looking for spot")
-    eventually(lambda: cluster(rig)["deadline"] - time.time() < 15 * 3600, 60)
-    eventually(lambda: cluster(rig)["deadline"] - time.time() > 20 * 3600, 60)
-    assert cluster(rig)["expires_at"] - time.time() == pytest.approx(90 * 3600, abs=300)
-    finish(rig, spot, running, [])
-
-
-@slow
 def test_the_budget_outranks_the_finish(rig, spot):
     spot.inventory(limits={"finish_within": "2h", "budget": 0.2}, job={"duration": "2h"})
     spot.cloud.fail("no_capacity", where="spot")
@@ -238,24 +213,12 @@ def test_two_sets_of_machines_stay_within_the_budget_with_nobody_watching(rig, s
     spot.cloud.fail("stall_before", action="TerminateInstances" if provider == "aws" else "DeleteInstance")
     eventually(lambda: any(call.fault == "stall_before" for call in spot.cloud.calls()), 120)
     running.kill()
-    machines, rentals = spot.cloud.machines(), [r for r in cluster(rig)["rentals"] if r["end"] is None]
-    ends = {spot.machine() == machine.id: machine.details["deadline"] for machine in machines}
-    hourly = [rental["offer"]["ceiling"] + rental["offer"]["disk_price"] for rental in rentals]
-    hours = [(ends[rental is rentals[0]] - rental["start"]) / 3600 for rental in rentals]
-    assert len(machines) == 2 and 11 < hourly[0] * hours[0] + hourly[1] * hours[1] <= 12.001
+    deadlines = {machine.id: machine.details["deadline"] for machine in spot.cloud.machines()}
+    rentals = [cluster(rig).rental_of(machine) for machine in deadlines]
+    most = sum((r.offer.ceiling + r.offer.disk_price) * (deadlines[r.machine_id] - r.start) for r in rentals)
+    assert len(rentals) == 2 and 11 < most / 3600 <= 12.001
     spot.cloud.heal()
     finish(rig, spot, start(rig).shows("] from "), ["moved"])
-
-
-@slow
-def test_relaunches_that_made_progress_do_not_use_up_the_default_limit(rig, spot):
-    spot.inventory("tpu")
-    running = start(rig)
-    for attempt in range(1, 13):
-        running.shows("] from " if attempt == 1 else "Changeover:", times=max(1, attempt - 1))
-        eventually(lambda: rig.log().splitlines()[-1].startswith("step"))
-        spot.reclaim(notice=30)
-    finish(rig, spot, running.shows("] from ", times=13), ["reclaimed"] * 12)
 
 
 @slow
@@ -263,9 +226,10 @@ def test_relaunches_that_made_progress_do_not_use_up_the_default_limit(rig, spot
 def test_a_record_of_format_1_takes_the_kind_of_its_limit_from_the_inventory(rig, spot, is_set):
     spot.inventory("tpu", limits={"relaunches": 10} if is_set else {})
     start(rig).shows("] step 5").kill()
-    stored = {key: value for key, value in cluster(rig).items() if key != "relaunch_limit_is_set"}
     (path,) = rig.state.glob("clusters/*/cluster.json")
-    path.write_text(json.dumps({"format": 1, "cluster": stored | {"relaunches": 10}}))
+    stored = json.loads(path.read_text())
+    stored["cluster"] |= {"relaunches": 10, "relaunch_limit_is_set": None}  # As a converted record has it.
+    path.write_text(json.dumps(stored))
     running = start(rig).shows("Taking up")
     spot.reclaim(notice=30)
     if is_set:

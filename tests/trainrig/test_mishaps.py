@@ -8,6 +8,7 @@ import pytest
 
 from tests.support.rehearsal import eventually
 from tests.support.rig import BIN, NO_STACK
+from tests.support.sampling import sampled
 from tests.support.spot import CLOUDS
 from trainrig.events import Progress
 from trainrig.terminal.progress import ProgressBar
@@ -86,7 +87,7 @@ def test_a_host_that_another_project_holds_names_that_project(rig, servers):
     assert f"run {rig.record['id']} of the project {rig.project}" in refused and "logs" not in refused
 
 
-@pytest.mark.parametrize("provider", CLOUDS)
+@sampled("provider", CLOUDS, quick="aws")
 def test_without_the_api_down_fetches_ends_what_it_can_and_says_what_bills(rig, spot, provider):
     spot.inventory(provider)
     rig("up", "--rehearse")
@@ -163,7 +164,7 @@ def test_a_claim_does_not_pass_to_a_cluster_that_up_launched(rig, spot):
     eventually(lambda: not spot.cloud.machines())
     theirs = rig("up", "--rehearse", "--json").json["id"]
     assert "stays up" in rig("run", "--rehearse", "--", "true").text
-    assert [cluster["id"] for cluster in rig.clusters()] == [theirs]
+    assert [cluster.id for cluster in rig.clusters()] == [theirs]
 
 
 def test_a_resume_that_is_refused_leaves_the_runs_code(rig, spot):

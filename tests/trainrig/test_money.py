@@ -14,6 +14,7 @@ from trainrig.provision import ledger
 from trainrig.provision.cleanup import delete_orphans, survey
 from trainrig.provision.cluster import Cluster, Rental
 from trainrig.provision.errors import LoginExpired
+from trainrig.provision.facts import TeardownBegan
 from trainrig.provision.offers import Offer
 from trainrig.provision.teardown import teardown
 from trainrig.results.spending import hourly_rate, monthly_costs
@@ -27,10 +28,9 @@ NEW_YEAR = datetime(2025, 1, 1).timestamp()
 def rented(name, start, hours, project="/a", price=0.9, currency="USD", rehearsal=False, ended=True):
     offer = Offer("type", "region", "zone", "spot", price=price, disk_price=0.1, currency=currency)
     end = start + hours * HOUR
-    facts = {"offer": offer, "deadline": end, "rentals": (Rental(offer, 2, start, end if ended else None),)}
-    return Cluster(
-        name, name, Path(project), Inventory(provider="aws"), "me", "1", rehearsal, start, "up", **facts
-    )
+    rentals = (Rental(str(n), n, offer, start, "up", end, end=end if ended else None) for n in range(2))
+    inventory = Inventory(provider="aws")
+    return Cluster(name, name, Path(project), inventory, "me", "1", rehearsal, start, rentals=tuple(rentals))
 
 
 def test_costs_split_at_month_ends_and_keep_currencies_and_rehearsals_apart(capsys):
@@ -64,7 +64,9 @@ def test_the_hourly_rate_is_that_of_the_machines_that_bill_now():
     now = time.time()
     assert hourly_rate(rented("up", now, 1, ended=False)) == 2
     assert hourly_rate(rented("up", now, 1, ended=False, price=None)) is None
-    assert hourly_rate(rented("reclaimed", now, 1)) == hourly_rate(rented("late", 1, 1, ended=False)) == 0
+    assert (
+        hourly_rate(rented("reclaimed", now - HOUR, 1)) == hourly_rate(rented("late", 1, 1, ended=False)) == 0
+    )
 
 
 def test_any_folder_shows_every_projects_clusters(rig, monkeypatch):
@@ -83,7 +85,7 @@ def test_any_folder_shows_every_projects_clusters(rig, monkeypatch):
 
 def test_costs_keep_clusters_that_down_or_cleanup_removed(cloud, tmp_path):
     removed = teardown(up("alibaba", name="removed"), quiet)
-    left = ledger.update(up("alibaba", name="left"), lambda cluster: replace(cluster, phase="going down"))
+    left = ledger.record(up("alibaba", name="left"), TeardownBegan())
     delete_orphans(survey(inventory("alibaba"), rehearse=True), quiet)
     (damaged := ledger.home() / "history/damaged").mkdir()
     (damaged / "cluster.json").write_text("{")

@@ -17,6 +17,7 @@ from trainrig.api import Project
 from trainrig.cli.arguments import split_arguments
 from trainrig.inventories.errors import TrainrigError
 from trainrig.provision import ledger
+from trainrig.provision.facts import Started
 from trainrig.provision.loopback.hosts import start_host, stop_host
 from trainrig.provision.loopback.keys import generate_key
 from trainrig.remote.agent import copying
@@ -56,7 +57,8 @@ def test_ssh_config_serves_other_tools_follows_a_new_machine_and_goes_with_down(
         )
 
     def change_host(**fields):
-        ledger.update(cluster.record, lambda c: replace(c, hosts=(replace(c.hosts[0], **fields),)))
+        (rental,) = ledger.reload(cluster.record).serving
+        ledger.record(cluster.record, Started({rental.name: (replace(rental.hosts[0], **fields),)}))
 
     own.write_text(f"{project.ssh_config().include}\nHost *\n  StrictHostKeyChecking no\n")
     with project.up(setup=False) as cluster:

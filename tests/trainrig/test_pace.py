@@ -46,7 +46,7 @@ class Job:
 
     def reclaim(self):
         with self.run.edit() as record:
-            state.end(record, RunOutcome(Status.RECLAIMED, 143, True))
+            state.end(record, RunOutcome(Status.RECLAIMED, 143, True), time.time())
         self.pace.observe(final=True)
 
     @property

@@ -4,6 +4,7 @@ import pytest
 
 from tests.support.policies import all_but
 from tests.support.rehearsal import eventually
+from tests.support.sampling import sampled
 from tests.support.spot import CLOUDS, STORAGE
 from trainrig.inventories.permissions import MACHINE, USER, bucket_access
 
@@ -38,7 +39,7 @@ def test_nothing_is_refused_under_the_documented_policies(rig, spot, provider):
     assert spot.cloud.refusals() == []
 
 
-@pytest.mark.parametrize("provider", ["aws", "tpu"])
+@sampled("provider", ["aws", "tpu"], quick="aws")
 def test_results_are_fetched_without_the_permissions_that_only_save_money(rig, spot, provider):
     user, role = (["Firewalls"], ["Deadline"]) if provider == "tpu" else ([], [])
     spot.cloud.configure(
@@ -66,6 +67,6 @@ def test_saves_to_a_distant_bucket_bring_the_deadline_nearer(rig, spot):
     running = rig.start("run", "--rehearse", "--", "python", "job.py")
     running.shows("is in ap-northeast-1").shows("Traffic has taken")
     (cluster,) = rig.clusters()
-    assert sum(transfer["cost"] for transfer in cluster["transfers"]) == pytest.approx(28, abs=1)
-    assert cluster["deadline"] < cluster["launched_at"] + 3 * 3600
+    assert sum(transfer.cost for transfer in cluster.transfers) == pytest.approx(28, abs=1)
+    assert cluster.deadline < cluster.launched_at + 3 * 3600
     assert not (rig.latest / "output/model.bin").exists()

@@ -199,6 +199,7 @@ def test_a_helper_from_set_up_lives_and_peers_bypass_the_proxy(rig):
     assert rig.log("host-1").startswith("inside,127.0.0.1,127.0.0.1,")
 
 
+@pytest.mark.chaos
 def test_a_uv_export_imports_the_runs_own_code_after_a_reclaim(rig, spot):
     rig.write("pyproject.toml", pyproject(dependencies='"iniconfig"'))
     rig.write("src/my_model/__init__.py", "import iniconfig\nVALUE = 'its own'")

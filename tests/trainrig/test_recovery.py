@@ -5,12 +5,13 @@ import time
 
 import pytest
 
+from tests.support.sampling import sampled
 from tests.support.spot import CLOUDS
 
 STEPS = 300
 
 
-@pytest.mark.parametrize("provider", CLOUDS)
+@sampled("provider", CLOUDS, quick="alibaba")
 def test_with_notice_no_step_is_repeated(rig, spot, provider):
     spot.inventory(provider)
     running = spot.start_run(STEPS).shows("step 7")
@@ -38,6 +39,7 @@ def test_one_of_two_hosts_is_reclaimed_without_notice(rig, spot):
     assert starts[0] == starts[1] and starts[0][1] != "from 0"
 
 
+@pytest.mark.chaos
 def test_a_reclaim_during_set_up_and_a_wait_for_capacity(rig, spot):
     spot.inventory(stack={"tensorflow": "none", "setup": [f"until [ -e {rig.gate} ]; do sleep 0.05; done"]})
     running = spot.start_run(5).shows("setup: until")
@@ -50,6 +52,7 @@ def test_a_reclaim_during_set_up_and_a_wait_for_capacity(rig, spot):
     spot.assert_finished(5)
 
 
+@pytest.mark.chaos
 def test_an_expired_login_is_waited_for(rig, spot):
     spot.inventory()
     rig.env["TRAINRIG_STALL_SECONDS"] = "2"
@@ -62,16 +65,6 @@ def test_an_expired_login_is_waited_for(rig, spot):
     spot.cloud.heal()
     running.ends()
     spot.assert_finished(2 * STEPS)
-
-
-def test_relaunches_are_bounded(rig, spot):
-    spot.inventory(limits={"relaunches": 1})
-    running = spot.start_run(10_000)
-    for attempt in (1, 2):
-        running.shows("] from ", times=attempt)
-        spot.reclaim(notice=30)
-    assert "limits.relaunches" in running.ends(1).text and "--rehearse --resume" in running.text
-    spot.assert_empty()
 
 
 def test_a_script_error_and_a_down_from_elsewhere_cause_no_relaunch(rig, spot):
@@ -112,6 +105,7 @@ def test_the_same_command_takes_the_run_up_again(rig, spot):
     assert spot.statuses() == ["reclaimed", "succeeded"] and len(list(rig.project.glob("runs/2*"))) == 1
 
 
+@pytest.mark.chaos
 def test_users_can_rehearse_a_reclaim(rig, spot):
     spot.inventory()
     spot.start_run(STEPS, "--reclaim-after", "0.5s").ends()

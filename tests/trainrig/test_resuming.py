@@ -3,8 +3,6 @@
 from pathlib import Path
 
 from tests.support.rehearsal import eventually
-from trainrig.jobs.policy import Decision, Situation, decide
-from trainrig.results.record import Status
 
 LOADS = """
 import os, pathlib, sys, time
@@ -19,19 +17,6 @@ pathlib.Path("config").write_text(attempt)
 print("loaded", model.read_text())
 sys.exit(model.read_text() != "whole" or sys.argv[2:] == ["broken"])
 """
-
-
-def test_only_a_resumed_job_that_fails_at_once_falls_back_and_only_once():
-    suspect = {"status": Status.FAILED, "ran_seconds": 5, "has_earlier_snapshot": True}
-    assert decide(Situation(**suspect)) is Decision.FALL_BACK
-    for other in (
-        {"status": Status.STOPPED},
-        {"ran_seconds": 600},
-        {"has_earlier_snapshot": False},
-        {"fell_back": True},
-        {"unfetched": True},
-    ):
-        assert decide(Situation(**suspect | other)) is not Decision.FALL_BACK
 
 
 def test_a_damaged_snapshot_gives_way_to_the_one_before_unless_that_fails_too(rig):

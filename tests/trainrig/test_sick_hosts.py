@@ -7,6 +7,7 @@ import psutil
 import pytest
 
 from tests.support.rehearsal import eventually
+from tests.support.sampling import sampled
 from trainrig.remote.agent import limits, overflow, paths
 
 # It takes every block and every inode, and goes on taking whatever is freed.
@@ -90,7 +91,7 @@ def test_a_machine_with_a_full_disk_can_be_told_to_end_itself(tmp_path, mount, m
     assert (disk / "DEADLINE").read_text() == "1"
 
 
-@pytest.mark.parametrize("illness", ["frozen", "hung disk", "broken agent", "damaged records"])
+@sampled("illness", ["frozen", "hung disk", "broken agent", "damaged records"], quick="broken agent")
 def test_discard_ends_the_bill_whatever_the_host_does(rig, spot, illness):
     spot.inventory()
     rig("up", "--rehearse")

@@ -1,14 +1,12 @@
-"""The run's state machine, the teardown policy, and the rules that keep each in one place."""
+"""The run's state machine, and the rules that keep each decision in one place."""
 
 import ast
-import itertools
 from graphlib import TopologicalSorter
 from pathlib import Path
 
 import grimp
 import pytest
 
-from trainrig.jobs.policy import Decision, Situation, decide
 from trainrig.results import state
 from trainrig.results.outcome import RunOutcome
 from trainrig.results.record import Attempt, RunRecord, Status
@@ -16,42 +14,6 @@ from trainrig.results.record import Attempt, RunRecord, Status
 ROOT = Path(__file__).parents[2]
 PACKAGES = ("trainrig", "trainer")
 ENDED = "succeeded failed stopped deadline reclaimed moved lost unstarted".split()  # noqa: SIM905
-
-
-@pytest.mark.parametrize(
-    ("situation", "decision"),
-    [
-        ({"status": Status.PREPARING}, Decision.START),
-        ({"status": Status.PREPARING, "reclaimed": True}, Decision.RELAUNCH),
-        ({"status": Status.UNSTARTED}, Decision.START),
-        ({"status": Status.RECLAIMED, "reclaimed": True}, Decision.RELAUNCH),
-        ({"status": Status.RECLAIMED, "reclaimed": True, "owned": False}, Decision.RELAUNCH),
-        ({"status": Status.RECLAIMED, "reclaimed": True, "unfetched": True}, Decision.KEEP_UNFETCHED),
-        ({"status": Status.SUCCEEDED, "reclaimed": True}, Decision.DELETE),
-        ({"status": Status.FAILED, "reclaimed": True}, Decision.DELETE),
-        ({"status": Status.STOPPED, "reclaimed": True}, Decision.DELETE),
-        ({"status": Status.DEADLINE, "reclaimed": True}, Decision.DELETE),
-        ({"status": Status.LOST}, Decision.DELETE),
-        ({}, Decision.DELETE),
-        ({"failed": True}, Decision.DELETE),
-        ({"keep_on_failure": True}, Decision.DELETE),
-        ({"failed": True, "keep_on_failure": True}, Decision.KEEP_REQUESTED),
-        ({"failed": True, "unfetched": True}, Decision.KEEP_UNFETCHED),
-        ({"failed": True, "owned": False}, Decision.KEEP_NOT_OURS),
-        ({"failed": True, "detached": True}, Decision.KEEP_RUNNING),
-    ],
-)
-def test_the_decision(situation, decision):
-    assert decide(Situation(**situation)) is decision
-
-
-def test_no_situation_loses_results_or_deletes_what_is_not_ours():
-    for status, *flags in itertools.product([None, *Status], *[(False, True)] * 6):
-        situation = Situation(status, *flags)
-        if decide(situation) in (Decision.DELETE, Decision.RELAUNCH):
-            assert not situation.unfetched and not situation.detached
-        if decide(situation) is Decision.DELETE:
-            assert situation.owned
 
 
 def record_in(status):
@@ -87,10 +49,10 @@ def test_transitions(before, change, allowed_from, after):
 
 def test_an_end_is_corrected_only_by_the_fetch_that_it_lacked():
     record = record_in("running")
-    assert state.end(record, RunOutcome(Status.LOST, 255, fetched=False))
-    assert not state.end(record, RunOutcome(Status.FAILED, 1, fetched=False))
-    assert state.end(record, RunOutcome(Status.SUCCEEDED, 0, fetched=True))
-    assert not state.end(record, RunOutcome(Status.LOST, 255, fetched=True))
+    assert state.end(record, RunOutcome(Status.LOST, 255, fetched=False), now=1)
+    assert not state.end(record, RunOutcome(Status.FAILED, 1, fetched=False), now=1)
+    assert state.end(record, RunOutcome(Status.SUCCEEDED, 0, fetched=True), now=1)
+    assert not state.end(record, RunOutcome(Status.LOST, 255, fetched=True), now=1)
     assert (record.status, record.exit_code, len(record.timeline)) == ("succeeded", 0, 1)
 
 
@@ -107,12 +69,13 @@ def calls(*names):
     return lambda node: isinstance(node, ast.Call) and ast.unparse(node.func) in names
 
 
-def test_one_file_writes_a_status_and_one_decides_a_teardown():
+def test_one_file_writes_a_status_and_one_tears_down_and_one_decides_to_rent():
     def writes_status(node):
         return isinstance(node, ast.Attribute) and node.attr == "status" and isinstance(node.ctx, ast.Store)
 
     assert files_with(writes_status) == {"results/state.py"}
-    assert files_with(calls("delete_cluster")) == {"jobs/lifecycle.py"}
+    assert files_with(calls("delete_cluster")) == {"control/world.py"}
+    assert files_with(calls("do.Rent")) == {"control/market.py"}
 
 
 def test_only_the_command_line_prints_asks_or_exits():

@@ -8,6 +8,7 @@ import urllib.request
 from html.parser import HTMLParser
 
 import psutil
+import pytest
 from tensorboard.compat.proto.event_pb2 import Event
 from tensorboard.summary.writer.record_writer import RecordWriter
 
@@ -61,6 +62,7 @@ def events(steps):
     return data.getvalue()
 
 
+@pytest.mark.chaos
 def test_board_is_on_loopback_updates_live_and_keeps_history_across_a_reclaim(rig, spot):
     spot.inventory()
     for attempt, steps in ((1, range(3)), (2, range(3, 5))):

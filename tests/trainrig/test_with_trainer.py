@@ -11,6 +11,7 @@ from tests.support.spot import CLOUDS
 MLP = ["trainrig-trainer", "--model", "mlp", "--data", "mnist-sample", "--epochs", "2"]
 
 
+@pytest.mark.system
 def test_tuned_settings_are_used_by_train_and_a_profile_is_summarised(rig):
     rig.share_installed_stacks()
     rig.inventory(stack={}, job={"command": MLP})

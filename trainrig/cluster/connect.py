@@ -5,6 +5,7 @@ from __future__ import annotations
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Literal, TypeVar
 
@@ -13,6 +14,7 @@ from trainrig.cluster.traffic import TrafficMeter
 from trainrig.context import Context
 from trainrig.inventories.retry import Backoff, retry
 from trainrig.inventories.vocabulary import Host
+from trainrig.provision import ledger
 from trainrig.provision.cluster import Cluster
 from trainrig.provision.errors import LoginExpired, ProvisionError
 from trainrig.remote.agent import commands
@@ -31,6 +33,8 @@ _CACHE_SECONDS = 2.0
 
 
 class MachineLost(RemoteError):
+    """The cloud has said that the host's machine has ended."""
+
     def __init__(self, message: str, remedy: str = "", state: Literal["reclaimed", "gone"] = "gone") -> None:
         super().__init__(message, remedy)
         self.state = state
@@ -41,64 +45,80 @@ class InstanceMonitor:
 
     def __init__(self, context: Context, cluster: Cluster | None) -> None:
         self._context, self._cluster = context, cluster
-        self._lost: dict[str, tuple[Literal["reclaimed", "gone"], str]] = {}
-        self._polled_at = -_CACHE_SECONDS
+        self._asked_at = -_CACHE_SECONDS
         self._logged_out = self.ingress_changed = False
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
 
     def raise_if_lost(self, host: Host) -> None:
-        if not host.machine_id:
-            return
-        self.poll()
-        if host.name in self._lost:
-            state, detail = self._lost[host.name]
-            fate = "was reclaimed" if state == "reclaimed" else "is gone"
-            remedy = "`down` removes what is left of the cluster."
-            raise MachineLost(f"{host.name} {fate} ({detail}).", remedy, state)
-
-    def poll(self) -> None:
         """A cloud that does not answer proves nothing about the machines, so that is no error."""
+        if not host.machine_id or self._cluster is None:
+            return
+        with self._lock, suppress(ProvisionError):
+            if time.monotonic() - self._asked_at >= _CACHE_SECONDS:
+                self.ask()
+        cluster = ledger.reload(self._cluster)
+        rental = cluster.rental_of(host.machine_id) if cluster and not cluster.is_going_down else None
+        remedy = "`down` removes what is left of the cluster."
+        if cluster and rental and rental.was_reclaimed_by(cluster.now()):
+            raise MachineLost(f"{host.name} was reclaimed.", remedy, "reclaimed")
+        if rental is None or rental.state != "up":
+            raise MachineLost(f"{host.name} is gone (taken down).", remedy)
+        if rental.why_ended == "gone":
+            is_due = rental.deadline and (rental.end or self._cluster.now()) >= rental.deadline
+            raise MachineLost(f"{host.name} is gone{' (its deadline has passed)' if is_due else ''}.", remedy)
+
+    def ask(self) -> None:
+        """Records what the cloud says of the machines, and lets SSH follow the caller's address."""
+        from trainrig.provision.client import connect_to
         from trainrig.provision.ingress import refresh_ingress
-        from trainrig.provision.recovery import machine_states
+        from trainrig.provision.observation import observe
 
         with self._lock:
-            if self._cluster is None or time.monotonic() - self._polled_at < _CACHE_SECONDS:
-                return
             try:
-                states, self._logged_out = machine_states(self._cluster), False
-                self._lost = {name: (m.state, m.detail) for name, m in states.items() if m.state != "running"}
-                if len(self._lost) < len(states) and refresh_ingress(self._cluster):
-                    self._context.note("Your address has changed, and SSH now admits the new one.")
-                    self.ingress_changed = True
+                if self._cluster:
+                    cluster = observe(client := connect_to(self._cluster), ledger.reload_live(self._cluster))
+                    self._logged_out = False
+                    if any(not rental.why_ended for rental in cluster.serving) and refresh_ingress(
+                        client, cluster
+                    ):
+                        self._context.note("Your address has changed, and SSH now admits the new one.")
+                        self.ingress_changed = True
             except LoginExpired as error:
                 if not self._logged_out:
                     self._context.warn(f"{error}\nThe job goes on, and its results keep arriving over SSH.")
                 self._logged_out = True
-            except ProvisionError:
-                pass
-            self._polled_at = time.monotonic()
+                raise
+            finally:
+                self._asked_at = time.monotonic()
 
 
 class ConnectionGroup:
     def __init__(self, context: Context, target: TargetHosts) -> None:
         self.context, self.target = context, target
         self.monitor = InstanceMonitor(context, target.cluster)
-        self.sessions = [Session(host, target.ssh) for host in target.hosts]
         self.info: dict[Session, HostInfo] = {}
         self.traffic = TrafficMeter(target.cluster)
-        self._closed = False
-        for session in self.sessions:
-            session.on_outage = partial(self.raise_if_lost, session)
-            session.on_received = self.traffic.count
+        self._closed, self._opened = threading.Event(), list[Session]()
+        self.sessions = [self.add(host) for host in target.hosts]
+
+    def add(self, host: Host) -> Session:
+        """Returns a session on a connection of its own, which is closed with the group."""
+        self._opened.append(session := Session(host, self.target.ssh))
+        session.on_outage, session.on_received = partial(self.raise_if_lost, session), self.traffic.count
+        return session
+
+    @property
+    def is_closed(self) -> bool:
+        return self._closed.is_set()
 
     def __enter__(self) -> ConnectionGroup:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._closed = True
+        self._closed.set()
         self.traffic.record()
         # After Ctrl-C a thread may still be connecting, and closing would wait for it.
-        closers = [threading.Thread(target=session.close, daemon=True) for session in self.sessions]
+        closers = [threading.Thread(target=session.close, daemon=True) for session in self._opened]
         give_up = time.monotonic() + 1
         for closer in closers:
             closer.start()
@@ -114,12 +134,12 @@ class ConnectionGroup:
         return on_each(work, self.sessions)
 
     def jobs(self) -> list[tuple[Session, JobStatus]]:
-        """Those that were running or unfetched when the facts were gathered."""
+        """Returns the jobs that were running or unfetched when the facts were gathered."""
         return [(session, job) for session, info in self.info.items() for job in info.jobs]
 
     def raise_if_lost(self, session: Session) -> None:
         """Raises when there is no point in trying the host again."""
-        if self._closed:
+        if self.is_closed:
             raise RemoteError(f"{session.host.name}: the connection was closed.")
         self.monitor.raise_if_lost(session.host)
 

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from typing import NamedTuple
 
 from trainrig.inventories.schema import Inventory
 from trainrig.provision.budget import budget_left, hourly_ceiling
@@ -17,9 +18,8 @@ _ON_DEMAND_OVER_SPOT = 3
 """Where the cloud tells no price."""
 
 
-@dataclass(frozen=True)
-class Forecast:
-    """What a job knows of itself."""
+class Forecast(NamedTuple):
+    """What is known of a job's progress."""
 
     work_left: float | None = None
     """In seconds."""
@@ -27,6 +27,12 @@ class Forecast:
     """It is known to go on from a checkpoint, so it may be moved."""
     at_risk: float = 0
     """The seconds of work that a stop would lose, if it is not known to save on SIGTERM."""
+    has_stepped: bool = False
+    """The attempt that is running has taken its first step."""
+    progressed: bool = False
+    """The last attempt saved work that none before it had done."""
+    bytes_to_come: int = 0
+    """About what the last copy will take, if the job is stopped now."""
 
 
 def wants_spot(inventory: Inventory) -> bool:
@@ -40,7 +46,7 @@ def seconds_to_finish(inventory: Inventory, lifetime: float) -> float | None:
 
 
 def first_outlook(inventory: Inventory, offers: Sequence[Offer], rehearsal: bool) -> Outlook:
-    """Before anything is rented, on a clock that starts at zero."""
+    """Describes the market before anything is rented, on a clock that starts at zero."""
     prices = _hourly_prices(offers, inventory.machines.count)
     on_demand = [price for offer, price in prices.items() if offer.market == "on-demand"]
     return Outlook(
@@ -54,29 +60,36 @@ def first_outlook(inventory: Inventory, offers: Sequence[Offer], rehearsal: bool
     )
 
 
-def outlook_of(cluster: Cluster, offers: Sequence[Offer], forecast: Forecast, noticed: bool) -> Outlook:
-    """Once a reclaim is `noticed`, the machines count as lost."""
-    inventory, now, began = cluster.inventory, cluster.now(), cluster.launched_at
-    if cluster.phase == "up" and cluster.offer and cluster.offer.market == "on-demand":
-        offers = [*(offer for offer in offers if offer.market != "on-demand"), cluster.offer]
+def changeover_of(cluster: Cluster) -> float:
+    return cluster.changeover or (_REHEARSED_CHANGEOVER_SECONDS if cluster.rehearsal else _CHANGEOVER_SECONDS)
+
+
+def outlook_of(
+    cluster: Cluster,
+    offers: Sequence[Offer],
+    forecast: Forecast,
+    now: float,
+    place: int = 0,
+    is_lost: bool = False,
+) -> Outlook:
+    """Describes the market for one place in the cluster. With `is_lost`, its machine counts as reclaimed."""
+    inventory, began, leases = cluster.inventory, cluster.launched_at, []
+    serving = next((rental for rental in cluster.serving if rental.place == place), None)
+    for rental in (r for r in cluster.rentals if r.place == place and r.why_ended != "failed"):
+        pool = None if rental.offer.market == "on-demand" else str(rental.offer)
+        if rental is serving and not is_lost:
+            leases.append(Lease(pool, rental.start))
+        elif rental is serving or rental.state in ("deleting", "deleted"):
+            is_reclaimed = rental is serving or rental.why_ended == "reclaimed"
+            leases.append(Lease(pool, rental.start, min(rental.bills_until, now), is_reclaimed))
+    if serving and serving.offer.market == "on-demand":
+        offers = [*(offer for offer in offers if offer.market != "on-demand"), serving.offer]
     first = first_outlook(inventory, offers, cluster.rehearsal)
-    leases = [
-        Lease(
-            None if r.offer.market == "on-demand" else str(r.offer),
-            r.start,
-            r.end,
-            r.why_ended == "reclaimed",
-        )
-        for r in cluster.rentals
-        if r.why_ended != "failed"
-    ]
-    if noticed:
-        leases = [lease if lease.end else replace(lease, end=now, reclaimed=True) for lease in leases]
-    end = cluster.lifetime_end() or began + inventory.limits.lifetime
+    end = (cluster.expires_at if cluster.has_had_machines else None) or began + inventory.limits.lifetime
     within, work_left = seconds_to_finish(inventory, end - began), forecast.work_left
     if within is None and work_left is not None:
         work_left = min(work_left, max(0, end - now))  # A move has to pay before the deadline.
-    changeover = cluster.changeover or first.changeover
+    changeover = changeover_of(cluster)
     return replace(
         first,
         now=now,
@@ -86,21 +99,21 @@ def outlook_of(cluster: Cluster, offers: Sequence[Offer], forecast: Forecast, no
         work_left=work_left,
         finish_by=None if within is None else began + within,
         resumes=forecast.resumes,
-        budget_left=_spendable(cluster, offers),
+        budget_left=_spendable(cluster, offers, now),
         margin=safety_margin(changeover, work_left),
     )
 
 
-def _spendable(cluster: Cluster, offers: Sequence[Offer]) -> float | None:
+def _spendable(cluster: Cluster, offers: Sequence[Offer], now: float) -> float | None:
     """The job is stopped ahead of a deadline that is priced at the ceiling, so that much buys no work."""
-    if (left := budget_left(cluster)) is None or not offers:
+    if (left := budget_left(cluster, now)) is None or not offers:
         return left
     seconds = cluster.deadline_margin() + offers[0].shortest_rental
     return max(0, left - seconds / 3600 * (hourly_ceiling(offers[0], cluster.inventory) or 0))
 
 
 def _hourly_prices(offers: Sequence[Offer], count: int) -> dict[Offer, float]:
-    """For the whole cluster. An unknown spot price is taken for the dearest that is known."""
+    """Prices the whole cluster. An unknown spot price is taken for the dearest that is known."""
     spot = max((o.price for o in offers if o.price and o.market != "on-demand"), default=1)
 
     def price(offer: Offer) -> float:

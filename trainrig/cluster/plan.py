@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 from trainrig.cluster.keras import keras_suggestion
 from trainrig.cluster.outlook import first_outlook
+from trainrig.cluster.workspace import Workspace
 from trainrig.context import Context
 from trainrig.formats import counted, money, size
 from trainrig.images.stack import Stack, StackError, Target, expected_target, resolve_stack
@@ -155,6 +156,15 @@ def storage_endpoint(rehearsal: bool) -> tuple[str, str] | None:
     from trainrig.provision.rehearsal.client import stand_in
 
     return stand_in().login_endpoint()
+
+
+def image_key(workspace: Workspace, offer: Offer) -> str | None:
+    """Returns what an image baked for this workspace and offer is filed under."""
+    return (
+        expected_stack(workspace.inventory, offer, workspace.requirements).fingerprint
+        if offer.ubuntu
+        else None
+    )
 
 
 def expected_stack(inventory: Inventory, offer: Offer, requirements: Mapping[str, str]) -> Stack:

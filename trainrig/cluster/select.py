@@ -20,6 +20,7 @@ from trainrig.inventories.schema import Inventory
 from trainrig.inventories.vocabulary import Host
 from trainrig.provision import ledger
 from trainrig.provision.cluster import Cluster
+from trainrig.provision.facts import ProjectMoved
 from trainrig.remote.ssh.route import SshOptions
 from trainrig.results.record import RunRecord
 from trainrig.results.runs import run_index, started_records
@@ -67,7 +68,7 @@ def find_project(folder: Path | None) -> Path:
         used_here = {entry.cluster_id for entry in run_index(project)}
         for cluster in moved:
             if cluster.id in used_here:
-                ledger.update(cluster, lambda current: replace(current, project=project))
+                ledger.record(cluster, ProjectMoved(project))
     return project
 
 

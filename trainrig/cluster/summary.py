@@ -5,7 +5,6 @@ from __future__ import annotations
 from dataclasses import asdict
 from typing import Any
 
-from trainrig.cluster.select import provider_of
 from trainrig.provision.cluster import Cluster
 from trainrig.results.costs import cost_summary
 
@@ -31,5 +30,10 @@ def cluster_summary(cluster: Cluster) -> dict[str, Any]:
     }
 
 
+def is_billing(cluster: Cluster) -> bool:
+    """Tells whether a rented machine is left that the cloud has not been seen to end."""
+    return any(r.deadline and not (r.end and r.end <= cluster.now()) for r in cluster.rentals)
+
+
 def billing_clause(cluster: Cluster) -> str:
-    return ", and its machines still bill" if provider_of(cluster).rents else ""
+    return ", and its machines still bill" if is_billing(cluster) else ""

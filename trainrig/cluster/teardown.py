@@ -1,12 +1,12 @@
-"""Deleting a cluster's machines. `jobs.lifecycle.release_cluster` decides when, and fetches first."""
+"""Deleting a cluster's machines. The control loop decides when, and fetches first."""
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 
 from trainrig.cluster.connect import ConnectionGroup
-from trainrig.cluster.launch import retry_until_deadline
 from trainrig.cluster.select import cluster_hosts, provider_of
 from trainrig.cluster.summary import billing_clause
 from trainrig.context import Context
@@ -27,6 +27,7 @@ from trainrig.results.report import write_report
 from trainrig.results.runs import unfinished_records
 
 _BRIEFLY = Backoff(1, 8, timeout=60)
+_TRIES_IN_AN_OUTAGE = 25
 
 
 def delete_cluster(context: Context, cluster: Cluster, wait_for_cloud: bool = False) -> Cluster:
@@ -59,7 +60,30 @@ def _delete(context: Context, cluster: Cluster, wait_for_cloud: bool) -> Cluster
             ) from error
         if not wait_for_cloud:
             raise
-    return retry_until_deadline(context, cluster, attempt)
+    return _retry_until_deadline(context, cluster, attempt)
+
+
+def _retry_until_deadline(context: Context, cluster: Cluster, attempt: Callable[[], Cluster]) -> Cluster:
+    """Retries after an outage a bounded number of times, and after an expired login until the deadline."""
+    outages, reported = 0, set[str]()
+
+    def is_worth_retrying(error: BaseException) -> bool:
+        nonlocal outages
+        outages += not isinstance(error, LoginExpired)
+        may_renew = not isinstance(error, LoginExpired) or error.renewable
+        return may_renew and outages < _TRIES_IN_AN_OUTAGE and bool(cluster.seconds_left())
+
+    def report(error: BaseException) -> None:
+        if str(error) not in reported:
+            reported.add(str(error))
+            context.warn(f"{error}\nWaiting, and carrying on once that works.")
+
+    def with_login() -> Cluster:
+        backoff = Backoff(0.2, 1) if cluster.rehearsal else Backoff(5, 15)
+        return retry(attempt, LoginExpired, backoff, should_retry=is_worth_retrying, before_pause=report)
+
+    backoff = Backoff(0.3, 1.5) if cluster.rehearsal else Backoff(5, 300)
+    return retry(with_login, TryAgain, backoff, should_retry=is_worth_retrying, before_pause=report)
 
 
 def _end_through_deadline(context: Context, cluster: Cluster) -> bool:

@@ -6,9 +6,11 @@ import os
 import threading
 from contextlib import suppress
 
+from trainrig.cluster.select import provider_of
 from trainrig.provision import ledger
 from trainrig.provision.cluster import Cluster
 from trainrig.provision.errors import ProvisionError
+from trainrig.provision.facts import Transferred
 
 _RECORD_EVERY, _TOO_FEW = 32_000_000, 100_000
 
@@ -17,7 +19,7 @@ class TrafficMeter:
     """One entry of the cluster's record, which grows with each count."""
 
     def __init__(self, cluster: Cluster | None) -> None:
-        self._cluster = cluster if cluster and cluster.offer and cluster.offer.traffic_price else None
+        self._cluster = cluster if cluster and provider_of(cluster).rents else None
         self._name, self._unrecorded, self._lock = os.urandom(4).hex(), 0, threading.Lock()
 
     def count(self, size: int) -> None:
@@ -32,4 +34,4 @@ class TrafficMeter:
             size, self._unrecorded = self._unrecorded, 0
         # Neither a full disk nor a `down` elsewhere may stop a copy.
         with suppress(ProvisionError):
-            ledger.update(self._cluster, lambda current: current.with_traffic(self._name, size))
+            ledger.record(self._cluster, Transferred(self._name, size, self._cluster.now()))

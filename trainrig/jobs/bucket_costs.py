@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from contextlib import suppress
-from dataclasses import replace
 
 from trainrig.cluster.select import provider_of
 from trainrig.context import Context
@@ -12,6 +11,7 @@ from trainrig.inventories.permissions import MACHINE, cloud_of
 from trainrig.provision import ledger
 from trainrig.provision.cluster import Cluster, Transfer
 from trainrig.provision.errors import ProvisionError
+from trainrig.provision.facts import BucketMetered
 from trainrig.provision.traffic import GB, bucket_price, retention_price
 from trainrig.remote.agent import bucket_traffic
 from trainrig.remote.errors import RemoteError
@@ -32,8 +32,7 @@ def count_bucket_traffic(context: Context, cluster: Cluster | None, session: Ses
         _warn_of_versions(context, cluster, url)
     # Neither a full disk nor a `down` elsewhere may stop a copy.
     with suppress(ProvisionError):
-        transfers = [_priced(cluster, each) for each in totals]
-        ledger.update(cluster, lambda current: _with_totals(current, transfers))
+        ledger.record(cluster, *(BucketMetered(_priced(cluster, each)) for each in totals))
 
 
 def _priced(cluster: Cluster, traffic: bucket_traffic.BucketTraffic) -> Transfer:
@@ -43,16 +42,6 @@ def _priced(cluster: Cluster, traffic: bucket_traffic.BucketTraffic) -> Transfer
     cost = size * bucket_price(provider, cluster.offer, cloud_of(traffic.url), region)
     cost += traffic.sent * retention_price(cluster.offer, traffic.kept_days)
     return Transfer(traffic.name, cluster.now(), size, cost / GB)
-
-
-def _with_totals(cluster: Cluster, totals: list[Transfer]) -> Cluster:
-    """An entry keeps its time until it grows. Free traffic has none."""
-    transfers = {transfer.name: transfer for transfer in cluster.transfers}
-    for total in totals:
-        known = transfers.get(total.name)
-        if known.size < total.size if known else total.cost:
-            transfers[total.name] = total
-    return replace(cluster, transfers=tuple(transfers.values()))
 
 
 def _region_by_our_login(cluster: Cluster, url: str) -> str | None:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import re
-import threading
 import time
 
 from trainrig.cluster.connect import LOGIN_ERRORS
@@ -24,8 +23,6 @@ from trainrig.remote.sync.snapshots import Backlog
 from trainrig.results.outcome import HostOutcome
 from trainrig.results.runs import RunFolder
 
-COPY_SECONDS, URGENT_COPY_SECONDS = 1.5, 0.2
-"""The pause between two rounds."""
 _SLOW_COPY_SECONDS, _COUNT_SECONDS = 120, 5
 _BUCKET_LAG_SECONDS, _URGENT_BUCKET_LAG_SECONDS = 300, 15
 """An attempt does not end while its upload hangs, so after a notice no last copy would come in time."""
@@ -138,27 +135,3 @@ class OutputCopier:
         self._has_bucket = False
         self._context.warn("Checkpoints are slow to reach the bucket, so they are copied here as well.")
         return False
-
-
-class BackgroundCopier:
-    """Makes rounds on a channel of its own, beside the thread that reads the job's log."""
-
-    def __init__(self, copier: OutputCopier, session: Session) -> None:
-        self._copier, self._session = copier, session.sibling()
-        self.urgent = False
-        self._stopped = threading.Event()
-
-    def start(self, finished: threading.Event) -> None:
-        threading.Thread(target=self._copy_until_stopped, args=[finished], daemon=True).start()
-
-    def stop(self) -> None:
-        """A round in progress goes on, and holds the copy's lock against the final one."""
-        self._copier.is_quiet = True
-        self._stopped.set()
-
-    def _copy_until_stopped(self, finished: threading.Event) -> None:
-        while not (
-            self._stopped.wait(URGENT_COPY_SECONDS if self.urgent else COPY_SECONDS) or finished.is_set()
-        ):
-            self._copier.copy_due(self._session, self.urgent)
-        self._session.close_channel()

@@ -18,11 +18,11 @@ from trainrig.jobs.spec import PARAMETER_NAME, JobOptions, JobSpec, fill, new_sp
 from trainrig.results.code import save_code
 from trainrig.results.record import RunRecord, Status
 from trainrig.results.runs import RunFolder, create_run, new_run_id
+from trainrig.results.stops import withdraw_stop
 
 Values = Mapping[str, Sequence[object]]
 FINISHED = (Status.SUCCEEDED, Status.FAILED)
 """A trial that failed by itself is not tried again."""
-_CALLED_OFF = "called-off"
 _MOST_TRIALS = 1000
 """Each waits as a process on its host."""
 
@@ -95,7 +95,7 @@ def reopen_trials(
     trials = []
     for run in runs:
         if is_resume:
-            (run.private / _CALLED_OFF).unlink(missing_ok=True)
+            withdraw_stop(run)
         record = run.read()
         spec = replace(spec, command=tuple(record.command), params=record.params)
         trials.append(Trial(*save_spec(context, spec, run, new_code)))
@@ -114,17 +114,8 @@ def unfinished(runs: Iterable[RunFolder]) -> list[RunFolder]:
     return [run for run in runs if run.read().status not in FINISHED]
 
 
-def call_off(run: RunFolder) -> None:
-    """Keeps whichever process is sending the grid from sending this trial, until it is resumed."""
-    (run.private / _CALLED_OFF).touch()
-
-
-def is_called_off(run: RunFolder) -> bool:
-    return (run.private / _CALLED_OFF).exists()
-
-
 def remove_if_unused(runs: Sequence[RunFolder]) -> None:
     """Once one trial has started, the others are kept for a resume."""
-    if all((record := run.try_read()) and not record.attempts for run in runs):
+    if all((record := run.try_read()) and record.status is Status.PREPARING for run in runs):
         for run in runs:
             shutil.rmtree(run.folder, ignore_errors=True)

@@ -11,7 +11,6 @@ from trainrig.images.stack import Stack
 from trainrig.jobs.buckets import run_storage
 from trainrig.jobs.copying import size_limit
 from trainrig.jobs.devices import card_request
-from trainrig.jobs.follow import PEER_GRACE_SECONDS
 from trainrig.jobs.keras import keras_variables
 from trainrig.jobs.spec import JobSpec
 from trainrig.remote.agent.masking import reveal
@@ -21,6 +20,9 @@ from trainrig.remote.session import Session
 from trainrig.results.record import RunRecord
 from trainrig.results.runs import file_name
 from trainrig.results.tuned import tuned_records
+
+PEER_GRACE_SECONDS = 10
+"""How long the other hosts have between SIGTERM and SIGKILL, once one has failed."""
 
 
 def card_requests(group: ConnectionGroup, spec: JobSpec) -> dict[Session, CardRequest]:

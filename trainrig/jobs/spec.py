@@ -14,6 +14,7 @@ from trainrig.cluster.workspace import Workspace, read_workspace
 from trainrig.cluster.workspace import is_trainer as is_trainer
 from trainrig.context import Context
 from trainrig.inventories.errors import TrainrigError, did_you_mean
+from trainrig.inventories.fields import STORED
 from trainrig.inventories.schema import Inventory
 from trainrig.remote.agent.masking import PLACEHOLDER, conceal
 from trainrig.remote.agent.protocol import Terminal
@@ -128,7 +129,7 @@ def resumed_spec(context: Context, inventory: Inventory, run: RunFolder, options
     _refuse_if_discarded(record := run.read())
     code = None if options.new_code else load_code(run, context.project)
     if code and record.inventory:
-        then = Inventory.model_validate(record.inventory)
+        then = Inventory.model_validate(record.inventory, context=STORED)
         then = without_secrets(then, then)
         given = [key for key in context.overrides if key.startswith(("stack.", "job."))]
         if given and (then.job, then.stack.model_copy(update={"setup": inventory.stack.setup})) != (

@@ -15,9 +15,7 @@ from trainrig.events import JobQueued, JobStarted
 from trainrig.inventories.errors import TrainrigError
 from trainrig.jobs.buckets import run_storage
 from trainrig.jobs.devices import share_of_host
-from trainrig.jobs.follow import note_begun
 from trainrig.jobs.host_jobs import card_requests, host_jobs
-from trainrig.jobs.prepare import prepare_hosts
 from trainrig.jobs.spec import JobSpec
 from trainrig.remote.agent import jobs, tasks
 from trainrig.remote.agent.protocol import Fingerprint, HostJob, TaskState
@@ -34,28 +32,11 @@ from trainrig.results.secrets import read_fingerprints, save_fingerprints
 _WAIT_HERE = "Pass --queue to wait your turn"
 
 
-def submit(group: ConnectionGroup, spec: JobSpec, run: RunFolder, setup: bool = True) -> None:
-    """The group's facts must have been gathered. The job is detached, so it outlives this process."""
-    began = time.time()
-    stacks = prepare_hosts(group, spec, run, setup)
-    waits_for = _reserve(group, spec) if spec.may_wait else ""
-    # Another terminal that follows this run waits here, rather than find a job that is not there yet.
-    with run.locked("start"):
-        attempt = start_attempt(group, spec, run, stacks, began, waits_for)
-    if attempt.waiting and not waits_for:
-        group.each(lambda session: _await_beginning(group, session, run, attempt))
-
-
-def start_attempt(
-    group: ConnectionGroup,
-    spec: JobSpec,
-    run: RunFolder,
-    stacks: Stacks,
-    began: float,
-    waits_for: str = "",
-    data_of: str = "",
+def submit(
+    group: ConnectionGroup, spec: JobSpec, run: RunFolder, stacks: Stacks, began: float, data_of: str
 ) -> Attempt:
-    """On hosts that are prepared. The caller holds the run's `start` lock."""
+    """Hands the job to prepared hosts, where it outlives this process. The caller holds the `start` lock."""
+    waits_for = "" if spec.is_trial else _reserve(group, spec)
     parts = host_jobs(group, spec, run.read(), stacks, data_of, _fingerprints(spec, run))
     attempt = _record_attempt(group, spec, run, parts, stacks, began)
     hosts = tuple(attempt.hosts)
@@ -71,11 +52,28 @@ def start_attempt(
         with run.edit() as record:
             state.abort(record)
         raise
+    if attempt.waiting and not (waits_for or spec.is_trial):
+        group.each(lambda session: _await_beginning(group, session, run, attempt))
     return attempt
 
 
+def note_begun(group: ConnectionGroup, run: RunFolder, number: int, host: str, task: TaskState) -> None:
+    """Records that a queued attempt has begun, if it has, and on which of this host's cards."""
+    if task.waiting or task.state == "absent":
+        return
+    with run.edit() as record:
+        if (attempt := record.attempts[-1]).number != number:
+            return
+        if task.cards is not None:
+            attempt.devices[host] = task.cards
+        if not attempt.waiting:
+            return
+        state.begin(record, time.time() - task.started_ago)
+    group.context.emit(JobStarted(run.id, number, tuple(attempt.hosts), tuple(record.command), task.cards))
+
+
 def refuse_if_busy(group: ConnectionGroup, may_queue: bool = False) -> None:
-    """For work that needs whole hosts."""
+    """Raises Busy if a host runs a job, because the caller needs whole hosts."""
     for session, job in sorted(group.jobs(), key=lambda pair: pair[1].task.waiting):
         if not job.running:
             continue
@@ -104,7 +102,9 @@ def _fingerprints(spec: JobSpec, run: RunFolder) -> list[Fingerprint]:
 def _reserve(group: ConnectionGroup, spec: JobSpec) -> str:
     """Returns what the job will wait for, if anything. Two jobs get the same order in every queue."""
     requests, reasons = card_requests(group, spec), []
-    for session in sorted(group.sessions, key=lambda session: lock_order(session, group.info[session])):
+    in_order = sorted(group.sessions, key=lambda session: lock_order(session, group.info[session]))
+    # Of jobs that race for the same whole hosts, the one that gets the first gets them all.
+    for session in in_order if spec.may_wait else in_order[:1]:
         if reason := session.call(jobs.reserve, requests[session], may_wait=spec.queue):
             if not spec.queue:
                 raise Busy(f"{session.host.name} is busy: {reason}.", f"{_WAIT_HERE}.")
@@ -113,7 +113,7 @@ def _reserve(group: ConnectionGroup, spec: JobSpec) -> str:
 
 
 def _await_beginning(group: ConnectionGroup, session: Session, run: RunFolder, attempt: Attempt) -> None:
-    """So that a command that detaches at once does not leave a running job on record as queued."""
+    """Waits briefly, so that a command that detaches does not leave a running job on record as queued."""
     task = attempt.task(run.id)
     found = session.call(tasks.await_change, {task: TaskState("running", waiting=True)}, wait=2)
     note_begun(group, run, attempt.number, session.host.name, found[task])

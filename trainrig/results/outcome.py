@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import time
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Literal
 
 from trainrig.results.record import RunRecord, Status
@@ -24,7 +23,8 @@ class HostOutcome:
         None
     )
     """Why the job was stopped. "lost" means that its supervisor died."""
-    ended_at: float = field(default_factory=time.time)
+    ended_at: float = 0
+    """When the job or its machine ended, if either has."""
     machine: Literal["reclaimed", "gone"] | None = None
     """Unset while the machine exists."""
     waiting: bool = False
@@ -67,10 +67,14 @@ class RunOutcome:
 
     @property
     def ended_at(self) -> float:
-        return max((host.ended_at for host in self.hosts if host.state == "ended"), default=time.time())
+        """It is zero if no host can tell."""
+        return max((host.ended_at for host in self.hosts if host.state == "ended" or host.machine), default=0)
 
 
-def combine_outcomes(hosts: Sequence[HostOutcome], deadline_passed: bool) -> RunOutcome:
+def combine_outcomes(
+    hosts: Sequence[HostOutcome], deadline_passed: bool, was_aborted: bool = False
+) -> RunOutcome:
+    """Says how an attempt ended. It `was_aborted` if its start failed, and its hosts were told to stop it."""
     first, reasons = hosts[0], {host.reason for host in hosts}
     fetched = first.fetched and not any(host.problem and not host.unreachable for host in hosts)
     failures = sorted((h for h in hosts if h.exit_code), key=lambda h: (bool(h.reason), h.ended_at))
@@ -98,6 +102,10 @@ def combine_outcomes(hosts: Sequence[HostOutcome], deadline_passed: bool) -> Run
         return outcome(Status.DEADLINE, TERMINATED) if deadline_passed else outcome(Status.LOST, UNKNOWN)
     if "move" in reasons:
         return outcome(Status.MOVED, TERMINATED)
-    if "withdrawn" in reasons or any(host.state == "absent" for host in hosts):
+    if (
+        "withdrawn" in reasons
+        or (was_aborted and "peer" in reasons)
+        or any(host.state == "absent" for host in hosts)
+    ):
         return outcome(Status.UNSTARTED, UNKNOWN)
     return outcome(Status.FAILED) if failure and failure.reason != "lost" else outcome(Status.LOST, UNKNOWN)

@@ -18,7 +18,7 @@ from trainrig.inventories.errors import TrainrigError, did_you_mean
 from trainrig.inventories.files import file_lock, write_atomically
 from trainrig.remote.sync.mirror import Mirror
 from trainrig.remote.sync.snapshots import SnapshotCopy
-from trainrig.results.record import FORMAT, RunRecord, add_to_timeline
+from trainrig.results.record import FORMAT, RunRecord, Status, add_to_timeline
 from trainrig.results.state import ENDED
 
 _INDEX_FORMAT = 1
@@ -108,8 +108,8 @@ class RunFolder:
         self.note(kind, began)
 
     def remove_if_unused(self) -> None:
-        """A run whose job never started holds nothing but a copy of the project. A trial is its grid's."""
-        if (record := self.try_read()) and not record.attempts and not record.grid:
+        """Deletes the folder of a run that never started, unless it is one of a grid's trials."""
+        if (record := self.try_read()) and record.status is Status.PREPARING and not record.grid:
             shutil.rmtree(self.folder, ignore_errors=True)
 
     def make_latest(self) -> None:

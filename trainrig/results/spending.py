@@ -27,10 +27,10 @@ class MonthlyCost:
 
 def hourly_rate(cluster: Cluster) -> float | None:
     """What its machines and disks cost now. None if a price is unknown."""
-    billing = [rental for rental in cluster.rentals if not rental.end and cluster.seconds_left() != 0]
+    billing = [rental for rental in cluster.rentals if rental.bills_until > cluster.now()]
     if any(rental.offer.price is None for rental in billing):
         return None
-    return round(sum(r.count * ((r.offer.price or 0) + r.offer.disk_price) for r in billing), 6)
+    return round(sum((r.offer.price or 0) + r.offer.disk_price for r in billing), 6)
 
 
 def monthly_costs(clusters: Iterable[Cluster]) -> list[MonthlyCost]:
@@ -58,7 +58,7 @@ def _by_month(cluster: Cluster) -> Iterator[tuple[str, float | None]]:
     """Differences of the cluster's own `cost`, so that its months add up to exactly that."""
     if not cluster.rentals:
         return
-    closed = cluster.with_rental_ended("now")
+    closed = cluster.closed()
     end = max(rental.end or 0 for rental in closed.rentals)
     month, left = datetime.fromtimestamp(min(rental.start for rental in closed.rentals)), closed.cost()
     while True:

@@ -8,7 +8,7 @@ from __future__ import annotations
 from enum import Enum, auto
 
 from trainrig.inventories.errors import TrainrigError
-from trainrig.results.outcome import RunOutcome
+from trainrig.results.outcome import TERMINATED, RunOutcome
 from trainrig.results.record import Attempt, RunRecord, Status, add_to_timeline
 
 ACTIVE = frozenset({Status.QUEUED, Status.RUNNING})
@@ -30,6 +30,8 @@ class Trigger(Enum):
     """A host that missed the abort is running the job."""
     ABANDON = auto()
     """Its hosts are gone or out of reach, with its end unknown."""
+    CANCEL = auto()
+    """The user stopped it while it waited for its next attempt."""
 
 
 # trigger: (the statuses that it leaves, the statuses that it may enter)
@@ -41,6 +43,7 @@ TRANSITIONS = {
     Trigger.ABORT: (ACTIVE, {Status.UNSTARTED}),
     Trigger.REVIVE: ({Status.UNSTARTED}, ACTIVE),
     Trigger.ABANDON: (ACTIVE, {Status.LOST}),
+    Trigger.CANCEL: (ENDED | {Status.PREPARING}, {Status.STOPPED}),
 }
 
 
@@ -61,14 +64,14 @@ def begin(record: RunRecord, at: float) -> None:
     attempt.started_at, attempt.waiting = at, False
 
 
-def end(record: RunRecord, outcome: RunOutcome) -> bool:
-    """False when the record already says as much, as when two terminals follow one run."""
+def end(record: RunRecord, outcome: RunOutcome, now: float) -> bool:
+    """Returns False when the record already says as much, as when two terminals follow one run."""
     attempt = record.attempts[-1]
     if attempt.waiting and outcome.has_begun:
         begin(record, attempt.started_at)  # Only its bucket says that it did.
     if record.status in ACTIVE:
         _move(record, Trigger.END, outcome.status)
-        record.ended_at = ended_at = max(attempt.started_at, outcome.ended_at)
+        record.ended_at = ended_at = max(attempt.started_at, outcome.ended_at or now)
         kind = "queue" if attempt.waiting else "train"
         add_to_timeline(record, kind, attempt.started_at, ended_at, outcome.status)
         if outcome.status is Status.RECLAIMED and not attempt.waiting:
@@ -95,6 +98,13 @@ def abandon(record: RunRecord) -> None:
     _move(record, Trigger.ABANDON, Status.LOST)
 
 
+def cancel(record: RunRecord, now: float) -> None:
+    """The last attempt keeps its own status."""
+    _move(record, Trigger.CANCEL, Status.STOPPED)
+    record.exit_code, record.ended_at = TERMINATED, record.ended_at or now
+    record.fetched = record.fetched or not record.attempts
+
+
 def _active(attempt: Attempt) -> Status:
     return Status.QUEUED if attempt.waiting else Status.RUNNING
 
@@ -108,4 +118,6 @@ def _move(record: RunRecord, trigger: Trigger, status: Status, new_attempt: Atte
         )
     if new_attempt:
         record.attempts.append(new_attempt)
-    record.status = record.attempts[-1].status = status
+    record.status = status
+    if trigger is not Trigger.CANCEL:
+        record.attempts[-1].status = status

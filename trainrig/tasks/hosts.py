@@ -92,11 +92,18 @@ def pull(
             output.error(problem)
         status, fetched = each.status, each.record.fetched
         extent = "complete" if fetched else "as far as they could be fetched"
+        if not (fetched or status.is_active or each.outcome.problems):
+            extent = "as far as they were copied before its machine went. The rest is lost"
         extent = "less those that were discarded" if each.record.discarded else extent
         output.say(f"Run {each.id} ({status}): results in {short_path(each.folder)}, {extent}")
         reports.append({"id": each.id, "status": status, "fetched": fetched, "folder": each.folder})
     output.report_json({"runs": reports})
-    return FAILED if any(each.outcome.problems for each in runs) else 0
+    is_short = any(
+        each.outcome.problems
+        or (each.record.has_begun and not (each.record.fetched or each.status.is_active))
+        for each in runs
+    )
+    return FAILED if is_short else 0
 
 
 @task(watch="Keep the view up to date.", all="Every project's clusters, with rate, spend and deadline.")

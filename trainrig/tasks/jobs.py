@@ -111,11 +111,11 @@ def stop(
 
     limit = None if grace is None else seconds(grace, "--grace")
     grid = project.find_grid(run)
-    running = None if grid else project.running() if run is None else project.find_run(run)
+    running = None if grid else project.running() if run is None else project.run_to_stop(run)
     if grid := grid or (project.find_grid(running.record.grid) if running and run is None else None):
         _finish_grid(grid.stop(limit))
         return 0
-    if running is None or not running.status.is_active:
+    if running is None or not (running.status.is_active or running.record.awaits_attempt):
         output.say(
             f"Run {running.id} is not running ({running.status})." if running else "No job is running."
         )

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from trainrig.cluster.select import provider_of
-from trainrig.cluster.summary import billing_clause, cluster_summary
+from trainrig.cluster.summary import billing_clause, cluster_summary, is_billing
 from trainrig.formats import clock_time, counted, money
 from trainrig.inventories.durations import format_duration
 from trainrig.provision import ledger
@@ -110,7 +110,12 @@ def show_kept(cluster: Cluster, requested: bool) -> None:
 
 def warn_still_up(cluster: Cluster, state: str = "is still up") -> None:
     remove = output.command(f"down --name {cluster.name}")
-    output.warn(f"{cluster.name} {state}{billing_clause(cluster)}. Remove it with: {remove}")
+    if provider_of(cluster).rents and not is_billing(cluster):
+        output.say(
+            f"{cluster.name} has no machine left, so nothing bills. Remove the rest of it with: {remove}"
+        )
+    else:
+        output.warn(f"{cluster.name} {state}{billing_clause(cluster)}. Remove it with: {remove}")
 
 
 def show_removed(cluster: Cluster, baked_images: int) -> None:
@@ -129,7 +134,7 @@ def show_removed(cluster: Cluster, baked_images: int) -> None:
 def mention_others(project: Path, shown: Collection[str]) -> None:
     """The project's other clusters, and any other project's that bill."""
     for cluster in ledger.scan().clusters:
-        bills = provider_of(cluster).rents and not cluster.rehearsal
+        bills = is_billing(cluster) and not cluster.rehearsal
         if cluster.id not in shown and (bills or cluster.project == project):
             output.say(
                 f"Note: {cluster.name}, of {cluster.project}, is {cluster.phase}{' and billing' * bills}."

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from trainrig.cluster.connect import ConnectionGroup
-from trainrig.cluster.launch import image_key
+from trainrig.cluster.plan import image_key
 from trainrig.cluster.select import (
     cluster_hosts,
     current_inventory,
@@ -18,11 +18,11 @@ from trainrig.cluster.select import (
 )
 from trainrig.cluster.workspace import read_workspace
 from trainrig.context import Context
+from trainrig.control.clusters import fetch_all
 from trainrig.images.generalise import generalise_script
 from trainrig.inventories.errors import TrainrigError, did_you_mean
 from trainrig.inventories.providers import REGISTRY
 from trainrig.inventories.schema import Inventory
-from trainrig.jobs.fetch import fetch_all
 from trainrig.jobs.submit import refuse_if_busy
 from trainrig.provision import baking
 from trainrig.remote.agent import machine

@@ -14,10 +14,9 @@ from contextlib import suppress
 from pathlib import Path
 
 from trainrig.context import Context
+from trainrig.control.commands import FollowOptions, attach
 from trainrig.formats import counted, printable
 from trainrig.inventories.errors import TrainrigError
-from trainrig.jobs.finalise import attach
-from trainrig.jobs.follow import FollowOptions
 from trainrig.provision.errors import MissingExtra
 from trainrig.results.runs import RunFolder
 

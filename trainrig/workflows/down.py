@@ -7,10 +7,9 @@ from dataclasses import dataclass, field
 
 from trainrig.cluster.select import find_clusters, only_one
 from trainrig.context import Context
+from trainrig.control.clusters import release
 from trainrig.events import Failure
 from trainrig.inventories.errors import TrainrigError
-from trainrig.jobs.lifecycle import release_cluster
-from trainrig.jobs.policy import Situation
 from trainrig.provision import ledger
 from trainrig.provision.client import connect_to
 from trainrig.provision.cluster import Cluster
@@ -45,4 +44,4 @@ def take_down(context: Context, cluster: Cluster, discard: bool) -> Cluster:
     # Under the wrong account, no job is stopped. With no answer at all, results are still fetched over SSH.
     with suppress(LoginExpired, TryAgain):
         connect_to(cluster)
-    return release_cluster(context, cluster, Situation(), discard=discard) or cluster
+    return release(context, cluster, discard=discard, stops_controller=True) or cluster

@@ -6,15 +6,14 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from trainrig.cluster.connect import ConnectionGroup
-from trainrig.cluster.select import cluster_with_id, current_inventory, find_hosts, run_hosts
+from trainrig.cluster.select import current_inventory, find_hosts, run_hosts
 from trainrig.cluster.workspace import confirm_large_upload
 from trainrig.context import Context
+from trainrig.control.commands import detach, detach_on_interrupt, drive, raise_problems, start_runs
+from trainrig.control.model import Spec
 from trainrig.formats import counted
 from trainrig.inventories.errors import TrainrigError
-from trainrig.jobs.finalise import detach_grid, detach_on_interrupt
-from trainrig.jobs.follow import STOP_GRACE_SECONDS
 from trainrig.jobs.grid import (
-    call_off,
     create_trials,
     find_grid,
     grid_spec,
@@ -23,11 +22,11 @@ from trainrig.jobs.grid import (
     resumed_grid_spec,
     unfinished,
 )
-from trainrig.jobs.resume import trials_to_resume
 from trainrig.jobs.spec import JobOptions
-from trainrig.jobs.spread import Spread
-from trainrig.remote.parallel import raise_failures
+from trainrig.results.record import RunRecord
 from trainrig.results.runs import RunFolder
+from trainrig.results.stops import ask_to_stop
+from trainrig.workflows.resume import trials_to_resume
 
 
 def train_grid(context: Context, options: JobOptions) -> list[RunFolder]:
@@ -51,41 +50,32 @@ def train_grid(context: Context, options: JobOptions) -> list[RunFolder]:
             trials = create_trials(context, spec, options)
         runs = earlier or [trial.run for trial in trials]
         context.note(f"Grid {runs[0].read().grid}: {counted(len(trials), 'trial')}")
-        spread = Spread(group, [trial.run for trial in trials])
         try:
             with detach_on_interrupt(context, *runs, grid=True):
-                spread.deal(trials, options.queue, options.setup)
-                spread.follow(options.wait)
+                status = start_runs(group, trials, options.wait, options.setup)
         finally:
             remove_if_unused(runs)
-    _finish(context, runs, spread.problems)
+    detach(context, *runs, grid=True)
+    raise_problems(status)
     return runs
 
 
-def follow_grid(context: Context, runs: Sequence[RunFolder], stop: bool, grace: float | None = None) -> None:
-    """Until each trial that is under way has ended and is fetched."""
-    for run in unfinished(runs) if stop else ():
-        call_off(run)
-    records = [record for run in runs if (record := run.read()).status.is_active]
-    problems: list[TrainrigError] = []
-    for cluster_id in dict.fromkeys(record.cluster_id for record in records):
-        here = [record for record in records if record.cluster_id == cluster_id]
-        target, cluster = run_hosts(context, here[0]), cluster_with_id(cluster_id)
-        places = {tuple(record.hosts): record for record in here}.values()
-        hosts = [
-            *(cluster.hosts if cluster else ()),
-            *(h for r in places for h in run_hosts(context, r).hosts),
-        ]
-        target = replace(target, hosts=tuple({host.name: host for host in hosts}.values()))
-        with ConnectionGroup(context, target) as group, detach_on_interrupt(context, *runs, grid=True):
-            spread = Spread(group, [run for run in runs if run.read().cluster_id == cluster_id])
-            if stop:
-                spread.stop("user", STOP_GRACE_SECONDS if grace is None else grace)
-            spread.follow()
-        problems += spread.problems
-    _finish(context, runs, problems)
-
-
-def _finish(context: Context, runs: Sequence[RunFolder], problems: Sequence[TrainrigError]) -> None:
-    detach_grid(context, runs)
-    raise_failures(problems)
+def follow_grid(context: Context, runs: Sequence[RunFolder], stop_within: float | None = None) -> None:
+    """Stays until each trial that is under way has ended and is fetched. It can stop them first."""
+    stopped = {} if stop_within is None else ask_to_stop(unfinished(runs), stop_within)
+    by_cluster: dict[str | None, list[RunRecord]] = {}
+    for record in (run.read() for run in runs):
+        by_cluster.setdefault(record.cluster_id, []).append(record)
+    statuses = []
+    with detach_on_interrupt(context, *runs, grid=True):
+        for records in by_cluster.values():
+            followed = dict.fromkeys(record.id for record in records)
+            spec = Spec(followed, stopped, is_grid=True, is_patient=stop_within is None)
+            statuses.append(
+                drive(
+                    context, replace(run_hosts(context, records[0]), project=runs[0].folder.parents[1]), spec
+                )
+            )
+    detach(context, *runs, grid=True)
+    for status in statuses:
+        raise_problems(status)

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+from itertools import chain
+
 from trainrig.cluster.select import run_hosts
 from trainrig.context import Context
+from trainrig.control.commands import FollowOptions, attach, detach_on_interrupt
+from trainrig.control.following_work import saved_log
 from trainrig.events import Output
-from trainrig.jobs.finalise import attach, detach_on_interrupt
-from trainrig.jobs.follow import FollowOptions, replay_log
-from trainrig.jobs.interactive import rejoin
 from trainrig.results.outcome import RunOutcome
 from trainrig.results.runs import RunFolder
+from trainrig.workflows.interactive import rejoin
 
 
 def logs(context: Context, run: RunFolder, follow: bool, interactive: bool = False) -> RunOutcome:
@@ -17,8 +19,8 @@ def logs(context: Context, run: RunFolder, follow: bool, interactive: bool = Fal
     only = tuple(host for host in context.hosts if host in record.hosts)
     if record.fetched or not run_hosts(context, record).hosts:
         for host in (hosts := only or tuple(record.hosts)):
-            replay_log(context, run, host, hosts, run.log_size(host))
-            context.emit(Output(host, b"", hosts))
+            for data in chain(saved_log(run, host, run.log_size(host)), [b""]):
+                context.emit(Output(host, data, hosts))
         if not record.status.is_active:
             return RunOutcome.of(record)
     with detach_on_interrupt(context, run):

@@ -4,10 +4,9 @@ from __future__ import annotations
 
 from trainrig.cluster.select import launch_inventory, run_hosts
 from trainrig.context import Context
+from trainrig.control.commands import FETCH_NOW, attach
 from trainrig.errors import NoSuchRun
 from trainrig.jobs.buckets import catch_up
-from trainrig.jobs.finalise import attach
-from trainrig.jobs.follow import FETCH_NOW
 from trainrig.jobs.select import find_run_anywhere, select_run, selected_runs
 from trainrig.results.outcome import RunOutcome
 from trainrig.results.runs import RunFolder

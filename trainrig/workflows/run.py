@@ -5,40 +5,169 @@ from __future__ import annotations
 import threading
 from dataclasses import replace
 
-from trainrig.cluster.select import cluster_named, launch_inventory
+from trainrig.cluster.select import (
+    cluster_hosts,
+    cluster_named,
+    launch_inventory,
+    warn_of_changed_machines,
+)
 from trainrig.context import Context
-from trainrig.events import Event, JobStarted
+from trainrig.control.clusters import (
+    LaunchOptions,
+    delete_unused,
+    keep,
+    only_controller,
+    release,
+    release_after_error,
+    remember_flags,
+)
+from trainrig.control.commands import FollowOptions, attach, detach, drive, outcome_of, raise_problems
+from trainrig.control.following_work import Streaming
+from trainrig.control.model import Spec, Status
+from trainrig.control.work import hosts_of
+from trainrig.control.world import Job
+from trainrig.events import Event, JobStarted, RunResumable
+from trainrig.formats import short_path
 from trainrig.inventories.errors import TrainrigError
 from trainrig.inventories.loader import cluster_name
 from trainrig.inventories.providers import REGISTRY
 from trainrig.inventories.schema import Inventory
-from trainrig.jobs.claim import approve_run, claim_run
-from trainrig.jobs.grid_workload import GridRun
-from trainrig.jobs.lifecycle import LaunchOptions, acquire_cluster
-from trainrig.jobs.recover import train_with_recovery
 from trainrig.jobs.spec import JobOptions
-from trainrig.jobs.workload import SingleRun
+from trainrig.provision import ledger
+from trainrig.provision.cluster import Cluster
+from trainrig.provision.errors import GoingDown
+from trainrig.provision.facts import Replanned
+from trainrig.provision.launching import adopt_plan, open_cluster
 from trainrig.results.outcome import RunOutcome
+from trainrig.results.record import Status as RunStatus
 from trainrig.results.runs import RunFolder
+from trainrig.results.state import ENDED
+from trainrig.workflows.claim import ClaimedRun, approve_run, claim_run
+from trainrig.workflows.grid import follow_grid
 
+_CUT_SHORT = ENDED - {RunStatus.SUCCEEDED}
 _REHEARSED_NOTICE_SECONDS = 30
 
 
 def run(
     context: Context, options: JobOptions, launch: LaunchOptions, reclaim_after: float | None = None
 ) -> tuple[list[RunFolder], RunOutcome]:
-    """Returns the run, or a grid's."""
+    """Returns the single run or the grid's trials, and how the first of them ended."""
     inventory = launch_inventory(context)
     if reclaim_after is not None:
         context = _with_rehearsed_reclaim(context, inventory, reclaim_after)
     approved = approve_run(context, inventory, options.without_secrets(inventory), launch.preflight)
     with claim_run(context, approved) as claimed:  # on exit: release the claim
-        job = GridRun(claimed) if claimed.claim.grid else SingleRun(claimed)
         if claimed.plan is None and not claimed.keep_claim:
-            # An earlier process removed the machines, and died before it could report how the run ended.
-            return claimed.runs, job.await_last_attempt(context)
-        with acquire_cluster(context, claimed, launch, job.forecast) as cluster:  # on exit: fetch, tear down
-            return claimed.runs, train_with_recovery(context, job, cluster)
+            return claimed.runs, _follow_without_machines(context, claimed)
+        cluster = _open(context, claimed)
+        with only_controller(cluster):
+            return claimed.runs, _control(context, claimed, cluster, launch)
+
+
+def _follow_without_machines(context: Context, claimed: ClaimedRun) -> RunOutcome:
+    """An earlier process removed the machines, and died before it could report how the run ended."""
+    if claimed.claim.grid:
+        follow_grid(context, claimed.runs)
+    elif not claimed.run.read().fetched:
+        return attach(context, claimed.run, FollowOptions())
+    return RunOutcome.of(claimed.run.read())
+
+
+def _open(context: Context, claimed: ClaimedRun) -> Cluster:
+    if claimed.plan:
+        return open_cluster(claimed.plan, context.note)
+    if (cluster := cluster_named(context, claimed.claim.cluster)) is None:
+        raise GoingDown(claimed.claim.cluster)
+    warn_of_changed_machines(context, cluster, claimed.spec.inventory)
+    if cluster.relaunch_limit_is_set is None and not cluster.is_going_down:
+        # A record of format 1 holds the default limit as if the user had set it. Their inventory tells.
+        limits, stored = claimed.spec.inventory.limits, cluster.inventory
+        is_set = "relaunches" in limits.model_fields_set or limits.relaunches != stored.limits.relaunches
+        cluster = ledger.record(cluster, Replanned(stored, is_set, cluster.worst_case))
+    return cluster
+
+
+def _control(context: Context, claimed: ClaimedRun, cluster: Cluster, options: LaunchOptions) -> RunOutcome:
+    """Trains through reclaims, and then releases the cluster, after an error too."""
+    is_grid, owns, status = bool(claimed.claim.grid), claimed.claim.owns(cluster), Status()
+    # The user's yes was to this run, and not to stopping another.
+    flags, context, claimed.keep_claim = context, replace(context, yes=False), True
+    try:
+        if claimed.plan:
+            cluster = cluster if cluster.phase == "up" else adopt_plan(cluster, claimed.plan)
+            remember_flags(flags, cluster)
+        job = Job(claimed.trials, streaming=Streaming(None if is_grid else claimed.run.id))
+        spec, offers = _spec(claimed, cluster, options), claimed.plan.offers if claimed.plan else ()
+        drive(context, cluster_hosts(context, cluster), spec, job, status, offers)
+        if is_grid:
+            raise_problems(status)
+        outcome, has_failed = outcome_of(status, claimed.run), claimed.has_failed()
+    except BaseException as error:
+        _clean_up(context, claimed, cluster, options, status, error)
+        raise
+    try:
+        if claimed.is_running() and not claimed.options.wait:
+            detach(context, *claimed.runs, grid=is_grid)
+            delete_unused(context, cluster)
+        elif not owns or (has_failed and options.keep):
+            delete_unused(context, cluster)
+            keep(context, cluster, requested=owns)
+        else:
+            release(context, cluster, wait=True)
+    except TrainrigError as error:
+        where = f"Run {claimed.run.id} ({outcome.status}) is in {short_path(claimed.run.folder)}"
+        if is_grid:
+            where = f"The trials of grid {claimed.claim.grid} are in {short_path(claimed.run.folder.parent)}"
+        error.message = f"{where}.\n{error.message}"
+        raise
+    claimed.keep_claim = claimed.is_running()
+    return outcome
+
+
+def _spec(claimed: ClaimedRun, cluster: Cluster, options: LaunchOptions) -> Spec:
+    claims = {trial.run.id: trial.run.read().managed or claimed.claim for trial in claimed.trials}
+    return Spec(
+        runs={run.id: claims[run.id].first_attempt if run.id in claims else None for run in claimed.runs},
+        until="ended" if claimed.options.wait else "started",
+        rents=True,
+        owns=claimed.claim.owns(cluster),
+        waits_until=options.waits_until(cluster),
+        is_grid=bool(claimed.claim.grid),
+        one_machine_each=bool(claimed.run.read().grid),
+        fetches_running=False,
+    )
+
+
+def _clean_up(
+    context: Context,
+    claimed: ClaimedRun,
+    cluster: Cluster,
+    options: LaunchOptions,
+    status: Status,
+    error: BaseException,
+) -> None:
+    """Ctrl-C leaves a started job running. Any other error releases the cluster."""
+    is_released = True
+    if isinstance(error, KeyboardInterrupt) and claimed.is_running():
+        if RunStatus.MOVED in map(status.vacating.get, hosts_of(*(status.cluster or cluster).serving)):
+            context.warn(
+                "The job was told to checkpoint and stop for a move, so it does not go on by itself, and its "
+                "machines still bill.\nRepeat the command to carry on, or end it with `trainrig down`."
+            )
+        detach(context, *claimed.runs, grid=bool(claimed.claim.grid))
+        delete_unused(context, cluster)
+    elif claimed.claim.owns(cluster):
+        if options.keep:
+            delete_unused(context, cluster)
+        is_released = release_after_error(context, cluster, error, options.keep)
+    else:
+        delete_unused(context, cluster)
+        keep(context, cluster, requested=False)
+    claimed.keep_claim = not is_released or claimed.is_running()
+    cut_short = (run for run in claimed.runs if (record := run.try_read()) and record.status in _CUT_SHORT)
+    if not claimed.keep_claim and (run := next(cut_short, None)):
+        context.emit(RunResumable(run, claimed.claim.grid))
 
 
 def _with_rehearsed_reclaim(context: Context, inventory: Inventory, seconds: float) -> Context:

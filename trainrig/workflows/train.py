@@ -15,6 +15,7 @@ from trainrig.jobs.spec import JobOptions, new_spec, save_spec
 from trainrig.remote.parallel import in_background
 from trainrig.results.outcome import RunOutcome
 from trainrig.results.runs import RunFolder
+from trainrig.results.stops import withdraw_stop
 
 
 def train(context: Context, options: JobOptions) -> tuple[RunFolder, RunOutcome]:
@@ -27,7 +28,7 @@ def train_on(
 ) -> tuple[RunFolder, RunOutcome]:
     context, options = replace(context, rehearse=target.rehearsal), options.without_secrets(inventory)
     if options.resume:
-        from trainrig.jobs.resume import choose_job, hosts_for
+        from trainrig.workflows.resume import choose_job, hosts_for
 
         spec, resumed = choose_job(context, inventory, options)
         target = hosts_for(context, target, resumed)
@@ -36,25 +37,34 @@ def train_on(
     spec = with_profile(spec) if options.profile else spec
     with ConnectionGroup(context, target) as group:
         with in_background(group.gather_all_facts):  # Logging in takes about as long as these imports.
-            from trainrig.jobs.finalise import detach, detach_on_interrupt, wait_and_finalise
-            from trainrig.jobs.follow import FollowOptions
+            from trainrig.control.commands import (
+                FollowOptions,
+                detach,
+                detach_on_interrupt,
+                outcome_of,
+                start_runs,
+            )
+            from trainrig.jobs.grid import Trial
             from trainrig.jobs.host_jobs import card_requests
-            from trainrig.jobs.interactive import interact, own_terminal
-            from trainrig.jobs.submit import refuse_if_busy, submit
+            from trainrig.jobs.submit import refuse_if_busy
+            from trainrig.workflows.interactive import interact, own_terminal
 
             rendering.preload()
         if not any(request.count for request in card_requests(group, spec).values()) and not spec.queue:
             refuse_if_busy(group, may_queue=True)
         confirm_large_upload(context, spec.workspace.code, group)
         run, spec = save_spec(context, spec, resumed, options.new_code)
+        withdraw_stop(run)
         if options.interactive:
             spec = replace(spec, terminal=own_terminal())
         try:
             with detach_on_interrupt(context, run):
-                submit(group, spec, run, options.setup)
+                follows = options.wait and not options.interactive
+                outcome = outcome_of(start_runs(group, [Trial(run, spec)], follows, options.setup), run)
+                if options.interactive and outcome.status.is_active:
+                    return run, interact(group, run, FollowOptions())
                 if not options.wait:
-                    return run, detach(context, run)
-                wait = interact if options.interactive else wait_and_finalise
-                return run, wait(group, run, FollowOptions())
+                    detach(context, run)
+                return run, outcome
         finally:
             run.remove_if_unused()

@@ -21,19 +21,19 @@ from trainrig.jobs.grid import (
     create_trials,
     find_grid,
     grid_spec,
-    is_called_off,
     remove_if_unused,
     reopen_trials,
     resumed_grid_spec,
     unfinished,
 )
-from trainrig.jobs.preflight import approve_launch
-from trainrig.jobs.resume import choose_job, trials_to_resume
 from trainrig.jobs.spec import JobOptions, JobSpec, fill, new_spec, resumed_spec, save_spec
 from trainrig.provision import ledger
 from trainrig.provision.cluster import Cluster
 from trainrig.results.record import Claim, RunRecord, Status
 from trainrig.results.runs import RunFolder, find_run, unfinished_records
+from trainrig.results.stops import requested_stop, withdraw_stop
+from trainrig.workflows.preflight import approve_launch
+from trainrig.workflows.resume import choose_job, trials_to_resume
 
 
 @dataclass(frozen=True)
@@ -54,9 +54,9 @@ class ClaimedRun:
     spec: JobSpec
     options: JobOptions
     runs: list[RunFolder]
-    """One, or a grid's."""
+    """The single run, or every trial of a grid."""
     trials: list[Trial]
-    """Those of a grid that have not finished."""
+    """The runs that may need an attempt, each with what it runs."""
     claim: Claim
     plan: LaunchPlan | None
     keep_claim: bool
@@ -85,7 +85,7 @@ def approve_run(context: Context, inventory: Inventory, options: JobOptions, pre
         if cluster is None:
             needs_launch = not any(run.read().started_under_claim for run in interrupted)
         else:
-            needs_launch = cluster.phase == "launching" and not cluster.is_relaunch
+            needs_launch = cluster.phase == "launching" and not cluster.has_had_machines
         if not needs_launch:
             return ApprovedRun(spec, options, interrupted, interrupted=True, plan=None)
     elif earlier := find_grid(context.project, options.resume):
@@ -129,7 +129,9 @@ def _save(context: Context, approved: ApprovedRun) -> tuple[JobSpec, list[RunFol
     if not spec.is_trial:
         new_code = _is_unbound(earlier[0].read()) if approved.interrupted else options.new_code
         run, spec = save_spec(context, spec, next(iter(earlier), None), new_code)
-        return spec, [run], []
+        if not approved.interrupted or new_code:
+            withdraw_stop(run)
+        return spec, [run], [Trial(run, spec)]
     if earlier:
         is_resume = not approved.interrupted
         trials = reopen_trials(context, spec, unfinished(earlier), options.new_code and is_resume, is_resume)
@@ -140,7 +142,7 @@ def _save(context: Context, approved: ApprovedRun) -> tuple[JobSpec, list[RunFol
 
 
 def drop_claims(project: Path, name: str) -> None:
-    """Those that dead processes hold on a cluster of this name, and that must not pass to a new one."""
+    """Releases dead processes' claims on a cluster of this name, so that they do not pass to a new one."""
     for runs, _ in _claims_on(project, name):
         with runs[0].locked("controller", wait=False) as is_dead:
             if is_dead:
@@ -148,7 +150,7 @@ def drop_claims(project: Path, name: str) -> None:
 
 
 def _claims_on(project: Path, name: str) -> Iterator[tuple[list[RunFolder], RunRecord]]:
-    """The runs of each `run` command that has not released a cluster of this name, and one's record."""
+    """Yields the runs of each `run` command that still claims the named cluster, with one record."""
     grids = set()
     for run, record in unfinished_records(project):
         if record.managed and record.managed.cluster == name and (grid := record.managed.grid) not in grids:
@@ -167,13 +169,13 @@ def _only_controller(run: RunFolder) -> Iterator[None]:
 def _interrupted_runs(
     context: Context, inventory: Inventory, cluster: Cluster | None, options: JobOptions
 ) -> list[RunFolder]:
-    """The run or the grid of an earlier `run` command that did not get to release this cluster."""
+    """Finds the run or the grid of an earlier `run` command that did not get to release this cluster."""
     name = cluster_name(inventory, context.project)
     rehearses = context.rehearse and REGISTRY[inventory.provider].rents
     resumed_grid = find_grid(context.project, options.resume)
     for runs, record in _claims_on(context.project, name):
         if grid := record.managed.grid if record.managed else None:
-            if resumed_grid == runs and all(map(is_called_off, unfinished(runs))) and unfinished(runs):
+            if resumed_grid == runs and (left := unfinished(runs)) and None not in map(requested_stop, left):
                 return []  # The user stopped it, and wants another attempt.
             template = options.command or inventory.job.command
             commands = [list(fill(template, params)) for params in options.grid]

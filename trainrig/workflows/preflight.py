@@ -6,20 +6,21 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from trainrig.cluster.connect import ConnectionGroup
-from trainrig.cluster.launch import has_running_machines
 from trainrig.cluster.plan import LaunchPlan, confirm_cost, make_plan, with_project_checked
 from trainrig.cluster.select import cluster_hosts, cluster_named
 from trainrig.cluster.setup import choose_stacks, install, stale_stacks
 from trainrig.cluster.workspace import Workspace, send_workspace
 from trainrig.context import Context
+from trainrig.control.clusters import LaunchOptions, launch
 from trainrig.events import Output, PlanReady
-from trainrig.images.boot import render_boot
 from trainrig.inventories.errors import TrainrigError
 from trainrig.inventories.loader import cluster_name
 from trainrig.inventories.schema import Inventory
 from trainrig.inventories.vocabulary import Accelerator
 from trainrig.jobs.spec import is_trainer
-from trainrig.provision.launching import launch
+from trainrig.provision.client import connect_to
+from trainrig.provision.cluster import Cluster
+from trainrig.provision.observation import observe
 from trainrig.provision.offers import Offer
 from trainrig.provision.planning import plan
 from trainrig.provision.teardown import teardown
@@ -36,7 +37,7 @@ def approve_launch(
     if context.hosts:
         raise TrainrigError("`hosts` chooses among machines that are up, and this would launch new ones.")
     launch_plan = make_plan(context, workspace.inventory, workspace.requirements, needs_data)
-    if (known := cluster_named(context, launch_plan.name)) and has_running_machines(known):
+    if (known := cluster_named(context, launch_plan.name)) and _has_running_machines(known):
         return launch_plan
     launch_plan = with_project_checked(
         context, launch_plan, workspace.code, workspace.requirements, resolve=launch_plan.rents
@@ -46,6 +47,11 @@ def approve_launch(
         _check_for_tpu(context, workspace, command, launch_plan.offers[0])
     confirm_cost(context, launch_plan)
     return launch_plan
+
+
+def _has_running_machines(cluster: Cluster) -> bool:
+    serving = observe(connect_to(cluster), cluster).serving if cluster.phase == "up" else ()
+    return any(not rental.why_ended for rental in serving)
 
 
 def _check_for_tpu(context: Context, workspace: Workspace, command: Sequence[str], offer: Offer) -> None:
@@ -84,7 +90,7 @@ def _run_locally(context: Context, workspace: Workspace, command: list[str], tpu
     def stream(data: bytes) -> None:
         context.emit(Output("preflight", data, ("preflight",)))
 
-    cluster = launch(plan(local, context.project), render_boot, lambda line: None)
+    cluster = launch(Context(context.project), plan(local, context.project), LaunchOptions(), until="rented")
     try:
         # With the TPU named, the host gets the TensorFlow release that the TPU would.
         target = replace(cluster_hosts(context, cluster), hosts=(replace(cluster.hosts[0], accelerator=tpu),))

@@ -15,10 +15,9 @@ from dataclasses import replace
 from trainrig.cluster.connect import ConnectionGroup
 from trainrig.cluster.select import run_hosts
 from trainrig.context import Context
+from trainrig.control.commands import FollowOptions, attach
 from trainrig.events import Event, Output
 from trainrig.inventories.errors import TrainrigError
-from trainrig.jobs.finalise import wait_and_finalise
-from trainrig.jobs.follow import FollowOptions
 from trainrig.remote.agent.protocol import Terminal
 from trainrig.remote.agent.terminal import send_keys
 from trainrig.remote.session import Session
@@ -48,7 +47,7 @@ def rejoin(context: Context, run: RunFolder) -> RunOutcome:
 
 
 def interact(group: ConnectionGroup, run: RunFolder, options: FollowOptions) -> RunOutcome:
-    """Like `wait_and_finalise`. The other hosts' output is still reported as events."""
+    """Joins this terminal to the run's first host. The other hosts' output is reported as events."""
     context, first, done = group.context, group.sessions[0], threading.Event()
 
     def emit(event: Event) -> None:
@@ -65,7 +64,7 @@ def interact(group: ConnectionGroup, run: RunFolder, options: FollowOptions) -> 
     try:
         with _keys_as_typed(context):
             typist.start()
-            return wait_and_finalise(group, run, options)
+            return attach(context, run, options, group)
     finally:
         done.set()
         group.context = context

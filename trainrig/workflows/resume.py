@@ -6,10 +6,9 @@ from dataclasses import replace
 
 from trainrig.cluster.select import TargetHosts
 from trainrig.context import Context
+from trainrig.control.commands import FETCH_NOW, attach
 from trainrig.inventories.errors import TrainrigError
 from trainrig.inventories.schema import Inventory
-from trainrig.jobs.finalise import attach
-from trainrig.jobs.follow import FETCH_NOW
 from trainrig.jobs.grid import unfinished
 from trainrig.jobs.select import find_run_anywhere
 from trainrig.jobs.spec import JobOptions, JobSpec, new_spec, resumed_spec
