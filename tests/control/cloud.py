@@ -1,0 +1,173 @@
+"""A simulated clock, cloud and hosts. They hold the truth, and check the promises as things happen."""
+
+import heapq
+import itertools
+import math
+from dataclasses import dataclass, field
+
+from trainrig.provision.cluster import stop_margin
+from trainrig.provision.offers import Offer
+
+START = 1_000_000.0
+SAVE_SECONDS = 20
+NOTICE_SECONDS = 120
+
+
+class Clock:
+    def __init__(self):
+        self.time, self._events, self._order = START, [], itertools.count()
+
+    def now(self):
+        return self.time
+
+    def at(self, time, event):
+        heapq.heappush(self._events, (max(time, self.time), next(self._order), event))
+
+    def after(self, seconds, event):
+        self.at(self.time + seconds, event)
+
+    def run(self, until=math.inf):
+        for _ in range(200_000):
+            if not self._events or self._events[0][0] > until:
+                return
+            self.time, _, event = heapq.heappop(self._events)
+            event()
+        raise AssertionError("the history does not end")
+
+
+@dataclass
+class Job:
+    run: str
+    attempt: int
+    work: float
+    done_before: float
+    fails: bool
+    began: float | None = None
+    ended: float | None = None
+    reason: str | None = None
+    exit_code: int | None = None
+    is_fetched: bool = False
+
+    def done(self, now):
+        return min(self.work, self.done_before + (self.ended or now) - (self.began or self.ended or now))
+
+
+@dataclass
+class Machine:
+    """It runs one job at a time, from a queue."""
+
+    clock: Clock
+    name: str
+    offer: Offer
+    start: float
+    deadline: float
+    end: float | None = None
+    reclaim_at: float = math.inf
+    ending: str | None = None
+    """The reason with which it stops every job from now on."""
+    silent_until: float = 0
+    jobs: dict = field(default_factory=dict)
+    watchers: list = field(default_factory=list)
+
+    def set_deadline(self, deadline):
+        self.deadline = deadline
+
+        def unless_moved(step):
+            return lambda: self.deadline == deadline and step()
+
+        self.clock.at(
+            deadline - stop_margin(deadline - START), unless_moved(lambda: self.stop_all("deadline"))
+        )
+        self.clock.at(deadline, unless_moved(self.shut_down))
+
+    def reclaim(self, notice):
+        if self.end is None and self.reclaim_at == math.inf:
+            self.reclaim_at = self.clock.time + NOTICE_SECONDS * notice
+            if notice:
+                self.stop_all("notice")
+            self.clock.at(self.reclaim_at, self.shut_down)
+
+    def shut_down(self):
+        self.end = self.end or self.clock.time
+        self.tell_watchers()
+
+    def submit(self, job):
+        self.jobs[job.run, job.attempt] = job
+        if self.ending:
+            self.stop(job, self.ending)
+        self._start_next()
+
+    def stop(self, job, reason):
+        if job.ended is None and job.reason is None and self.end is None:
+            job.reason = reason
+            self.clock.after(SAVE_SECONDS if job.began else 0, lambda: self._end(job, 143))
+            self.tell_watchers()
+
+    def stop_all(self, reason):
+        self.ending = self.ending or reason
+        for job in self.jobs.values():
+            self.stop(job, reason)
+
+    def unfinished(self):
+        return [job for job in self.jobs.values() if job.ended is None]
+
+    def tell_watchers(self):
+        watchers, self.watchers = self.watchers, []
+        for watcher in watchers:
+            self.clock.after(0, watcher)
+
+    def _start_next(self):
+        jobs = self.unfinished()
+        if not any(job.began for job in jobs) and (job := next((j for j in jobs if not j.reason), None)):
+            job.began = self.clock.time
+            left = (job.work - job.done_before) / (2 if job.fails else 1)
+            self.clock.after(left, lambda: job.reason or self._end(job, int(job.fails)))
+        self.tell_watchers()
+
+    def _end(self, job, code):
+        if job.ended is None and self.end is None:
+            job.ended, job.exit_code = self.clock.time, code
+            self._start_next()
+
+
+class Cloud:
+    def __init__(self, clock, limit):
+        self.clock, self.limit = clock, limit
+        self.machines = {}
+        self.dry_until = {}
+        """By zone, when spot comes back."""
+        self.down_until = 0
+        """When the API answers again."""
+
+    def alive(self):
+        return [machine for machine in self.machines.values() if machine.end is None]
+
+    def has_capacity(self, offer):
+        return offer.market == "on-demand" or self.dry_until.get(offer.zone, 0) <= self.clock.time
+
+    def create(self, rental):
+        assert rental.name not in self.machines, "a machine was created twice"
+        machine = Machine(self.clock, rental.name, rental.offer, self.clock.time, rental.deadline)
+        self.machines[rental.name] = machine
+        self.set_deadline(machine, rental.deadline)
+
+    def set_deadline(self, machine, deadline):
+        machine.set_deadline(deadline)
+        assert self.cost(unattended=True) <= self.limit + 1e-6, (
+            "the limit would be passed with nobody watching"
+        )
+
+    def delete(self, name, discards=False):
+        if (machine := self.machines.get(name)) and machine.end is None:
+            unfetched = [job for job in machine.jobs.values() if job.began and not job.is_fetched]
+            assert discards or not unfetched, f"{name} was deleted before its results were fetched"
+            machine.shut_down()
+
+    def cost(self, unattended=False):
+        """What has been charged. With `unattended`, machines also run to their end at the ceiling."""
+        now, total = self.clock.time, 0
+        for machine in self.machines.values():
+            total += (min(machine.end or math.inf, now) - machine.start) * machine.offer.price
+            if unattended and machine.end is None:
+                total += max(0, min(machine.deadline, machine.reclaim_at) - now) * machine.offer.ceiling
+        return total / 3600
