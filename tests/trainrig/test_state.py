@@ -75,7 +75,7 @@ def test_one_file_writes_a_status_and_one_tears_down_and_one_decides_to_rent():
 
     assert files_with(writes_status) == {"results/state.py"}
     assert files_with(calls("delete_cluster")) == {"control/world.py"}
-    assert files_with(calls("do.Rent")) == {"control/market.py"}
+    assert files_with(calls("do.Rent")) == {"control/rounds.py"}
 
 
 def test_only_the_command_line_prints_asks_or_exits():

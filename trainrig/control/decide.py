@@ -8,7 +8,8 @@ from trainrig.control import actions as do
 from trainrig.control.actions import Action
 from trainrig.control.deadlines import is_time_to_settle, keep_deadline, running
 from trainrig.control.following import fall_back, follow_attempts
-from trainrig.control.market import may_replace, rent, warn, warn_of_a_missed_finish
+from trainrig.control.market import may_replace, rent
+from trainrig.control.messages import warn, warn_of_a_missed_finish
 from trainrig.control.model import Spec, Status
 from trainrig.control.placement import start_attempts, unbooted
 from trainrig.control.removal import clear_cluster, delete_retired, retire_unused
