@@ -57,10 +57,6 @@ def agent_payload() -> bytes:
         return _pack()
 
 
-def agent_launch() -> tuple[str, bytes]:
-    return agent_command(), agent_payload()
-
-
 @cache
 def _sources() -> tuple[str, bytes, dict[str, bytes], dict[str, bytes]]:
     """The version, the bootstrap, the files that a host keeps as they are, and the modules."""

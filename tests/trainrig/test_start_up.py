@@ -27,11 +27,11 @@ def test_the_agent_is_packed_once_for_all_hosts(monkeypatch):
     packed, compress = [], zlib.compress
     monkeypatch.setattr(zlib, "compress", lambda *given: packed.append(1) or compress(*given))
     bundle._pack.cache_clear()
-    assert len(set(on_each(lambda _: bundle.agent_launch(), range(16)))) == len(packed) == 1
+    assert len(set(on_each(lambda _: bundle.agent_payload(), range(16)))) == len(packed) == 1
 
 
 def test_the_agent_is_sent_once_and_another_python_compiles_it_once(tmp_path):
-    command, payload = bundle.agent_launch()
+    command, payload = bundle.agent_command(), bundle.agent_payload()
     command = command.replace("python3", f"{sys.executable} -O -v", 1)  # -O has bytecode files of its own.
 
     def compiled(sent):
