@@ -29,6 +29,7 @@ from paramiko.ssh_exception import IncompatiblePeer
 from trainrig.inventories.vocabulary import Host
 from trainrig.remote.errors import LoginRefused, Unreachable
 from trainrig.remote.ssh import multiplexing, openssh
+from trainrig.remote.ssh.fabric_host_keys import open_unchecked
 from trainrig.remote.ssh.host_keys import Verifier, key_line, known_keys
 from trainrig.remote.ssh.login import KeyLogin, LoginCutShort
 from trainrig.remote.ssh.route import Route, SshOptions, find_route
@@ -235,7 +236,7 @@ class Connection:
                 "banner_timeout": route.connect_seconds,
                 "auth_timeout": max(route.connect_seconds, stall_seconds()),
             }
-            connection.open()
+            open_unchecked(connection)
         except BROKEN as error:
             cause = "".join(read() for read in proxy_errors) or _plain_cause(error)
             raise Unreachable(f"{route.name}: cannot reach {route}: {cause}.") from None

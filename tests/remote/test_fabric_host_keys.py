@@ -32,3 +32,31 @@ def test_only_a_known_key_is_let_through_also_on_a_gateway(hosts):
     ):
         with pytest.raises(HostKeyRefused, match="has changed"):
             connection.open()
+
+
+MY_TASK = """
+from fabric import task
+from trainrig.tasks import ns
+
+@task
+def greet(connection):
+    connection.run("echo in", in_stream=False)
+
+ns.add_task(greet)
+"""
+
+
+@pytest.mark.parametrize("program", ["fab", "trainrig"])
+def test_a_users_own_task_checks_a_host_that_is_in_no_cluster(rig, hosts, program):
+    rig.write("fabfile.py", MY_TASK)
+    assert rig("greet", "--hosts", "known", program=program).stdout == "in\n"
+    for name, reason in (("unknown", "not a known host"), ("changed", "has changed")):
+        refused = rig("greet", "--hosts", name, program=program, code=1)
+        assert reason in refused.text and "Traceback" not in refused.text and not refused.stdout
+
+
+def test_a_task_may_mix_a_clusters_hosts_with_others(rig, hosts):
+    rig.write("fabfile.py", MY_TASK)
+    rig.inventory()
+    rig("up", "--provider", "local")
+    assert rig("greet", "--hosts", "host-0,known").stdout == "in\nin\n"

@@ -7,6 +7,7 @@ import gc
 import logging
 import os
 import sys
+from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -17,7 +18,7 @@ from invoke import Exit, ParseError, Parser
 
 from trainrig import __version__
 from trainrig.cli.arguments import split_arguments
-from trainrig.cli.task import CommandLine, RigTask, call_api
+from trainrig.cli.task import CommandLine, RigTask, call_api, checking_host_keys
 
 if TYPE_CHECKING:
     from trainrig.api import Project
@@ -115,10 +116,7 @@ class Program(fabric_main.Fab):  # type: ignore[misc]
         return Parser(initial=self.initial_context, contexts=self._named)
 
     def update_config(self) -> None:
-        only_ours = self.runs_our_tasks and all(
-            isinstance(self.collection[t.name], RigTask) for t in self.tasks
-        )
-        if only_ours:
+        if self._runs_only_our_tasks():
             # Fabric's reader stops at lines that it does not know. We ask `ssh -G` instead.
             self.config._set(_given_explicit_object=True)
         super().update_config()
@@ -140,12 +138,16 @@ class Program(fabric_main.Fab):  # type: ignore[misc]
             if isinstance(task := self.collection[context.name], RigTask):
                 task.refuse_misuse(line, is_last=context is self.tasks[-1])
         RigTask.line = line
-        if not self.runs_our_tasks:
-            self.executor_class = RunOnce
-            super().execute()
-            return
-        _speed_up_imports()
-        RunOnce(self.collection, self.config, self.core).execute(*self.tasks)
+        with nullcontext() if self._runs_only_our_tasks() else checking_host_keys(line):
+            if self.runs_our_tasks:
+                _speed_up_imports()
+                RunOnce(self.collection, self.config, self.core).execute(*self.tasks)
+            else:
+                self.executor_class = RunOnce
+                super().execute()
+
+    def _runs_only_our_tasks(self) -> bool:
+        return self.runs_our_tasks and all(isinstance(self.collection[t.name], RigTask) for t in self.tasks)
 
     def print_version(self) -> None:
         print(f"trainrig {__version__}")

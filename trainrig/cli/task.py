@@ -10,6 +10,7 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from fabric import Task
@@ -169,6 +170,24 @@ def call_api(line: CommandLine, flags: dict[str, Any], body: Callable[[Project],
         if project:
             mention_billing(project.folder)
         raise Exit(code=code)
+
+
+@contextmanager
+def checking_host_keys(line: CommandLine) -> Iterator[None]:
+    """Surrounds the user's own tasks, whose connections Fabric would open to any host."""
+    with _project_imports_last():
+        from trainrig.remote.errors import HostKeyRefused
+        from trainrig.remote.ssh.fabric_host_keys import check_host_keys
+        from trainrig.remote.ssh.route import SshOptions
+        from trainrig.terminal import output
+
+    config = Path(line.ssh_config).expanduser().resolve() if line.ssh_config else None
+    check_host_keys(SshOptions(config, ask=output.ask if output.can_ask() else None))
+    try:
+        yield
+    except HostKeyRefused as error:
+        output.show_error(error, as_result=True)
+        raise Exit(code=FAILED) from None
 
 
 def _open_project(line: CommandLine, flags: dict[str, Any]) -> Project:
