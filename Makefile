@@ -28,7 +28,7 @@ demo: $(VENV)/.with-base
 install: $(EVERYTHING)
 
 test: $(EVERYTHING)
-	$(BIN)/pytest --numprocesses 4 --dist loadfile $(value ARGS)
+	$(BIN)/pytest --numprocesses 6 --dist loadfile $(value ARGS)
 
 check: $(EVERYTHING)
 	$(BIN)/ruff check .

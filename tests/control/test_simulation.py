@@ -12,6 +12,7 @@ import pytest
 from tests.control.history import HOUR, Case, History
 
 BATCH = 250
+GRID = {"machines": 2, "trials": 3}
 
 
 def random_history(seed):
@@ -98,8 +99,14 @@ def stop_in_a_changeover(**case):
 
 @pytest.mark.parametrize("restart_after", [0, 100 * HOUR], ids=["taken up", "abandoned"])
 @pytest.mark.parametrize("limit", [{"budget": 9}, {"lifetime": 3 * HOUR}], ids=["budget", "worst case"])
-@pytest.mark.parametrize("shape", [{}, {"machines": 2, "trials": 3}], ids=["single", "grid"])
-@pytest.mark.parametrize("story", [notice, move, stop_in_a_changeover])
+@pytest.mark.parametrize(
+    ("story", "shape"),
+    [
+        *((story, {}) for story in (notice, move, stop_in_a_changeover)),
+        *((story, GRID) for story in (notice, stop_in_a_changeover)),
+        pytest.param(move, GRID, marks=pytest.mark.chaos),
+    ],
+)
 def test_the_promises_hold_after_a_crash_at_every_step(story, shape, limit, restart_after):
     unbroken = story(**shape, **limit).play()
     assert len(unbroken.cloud.machines) > unbroken.case.machines, "it has no changeover"

@@ -142,9 +142,8 @@ def test_the_command_reads_a_region_or_a_folder_of_them(tmp_path, capsys):
 
     assert run(tmp_path / "east").items() >= {"runs": 3, "finished": 3, "cost_ratio": 1}.items()
     both = run(tmp_path, "--machines", "4")
-    assert both["finished"] == 6 and both["markets"]["west"]["policies"]["trainrig"]["cost"] > 0
-    costs = [run(tmp_path, "--machines", count)["policies"]["trainrig"]["cost"] for count in "34"]
-    assert costs[0] < costs[1], "with three machines, the western zone has enough all the time"
+    assert both["finished"] == 6 and both["markets"]["west"]["cost_ratio"] > 1
+    assert run(tmp_path, "--machines", "3").items() >= {"finished": 6, "cost_ratio": 1}.items()
 
 
 @pytest.mark.parametrize("gap", [1, 32, 195, 300, 600, 3600])

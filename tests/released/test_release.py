@@ -130,13 +130,10 @@ def test_a_rented_run_that_it_began_is_taken_up_and_comes_through_a_reclaim(rig,
     assert spot.statuses() == ["reclaimed", "succeeded"]
 
 
+@pytest.mark.chaos
 @pytest.mark.parametrize(
     "stall",
-    [
-        ("stall_after", "launch"),
-        pytest.param(("stall_before", "launch"), marks=pytest.mark.chaos),
-        pytest.param(("stall_before", "TerminateInstances"), marks=pytest.mark.chaos),
-    ],
+    [("stall_after", "launch"), ("stall_before", "launch"), ("stall_before", "TerminateInstances")],
     ids="-".join,
 )
 def test_a_changeover_in_which_it_died_is_finished(rig, spot, released, stall):

@@ -166,6 +166,7 @@ def _keep_images_on_disk():
     images.IN_MEMORY_BYTES = 0
 
 
+@pytest.mark.system
 def test_images_beyond_memory_train_to_the_same_weights(pictures, tmp_path, monkeypatch):
     monkeypatch.setattr(images, "IN_MEMORY_BYTES", 0)
     assert isinstance(read(pictures).train, ImageFiles)

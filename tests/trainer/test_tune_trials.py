@@ -52,6 +52,7 @@ def test_the_time_limit_ends_a_trial_that_is_still_starting(trial_of):
         trial_of("time.sleep(1000)", seconds=0.1).start(100)
 
 
+@pytest.mark.system
 def test_a_real_search_saves_settings_that_training_then_uses(tmp_path):
     # Pinning all but the steps per call keeps the ladder short.
     pins = ["--input=resident", "--no-onednn", "--no-fused-update", "--precision=float32"]

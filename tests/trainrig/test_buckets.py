@@ -3,6 +3,7 @@
 import shutil
 
 import boto3
+import pytest
 
 from tests.support import chain
 from tests.support.rehearsal import eventually
@@ -30,6 +31,7 @@ def test_with_the_controller_killed_machines_end_and_results_are_in_the_bucket(r
     assert spot.steps_taken() == list(range(1, STEPS + 1))
 
 
+@pytest.mark.chaos
 def test_a_run_outlives_machine_and_laptop_in_its_bucket(rig, spot):
     spot.inventory(storage=True)
     spot.start_run(10_000, "--detach").ends()

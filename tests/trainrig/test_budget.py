@@ -92,6 +92,7 @@ def saved_step(rig):
     return (rig.latest / "output/ckpt").read_bytes()[0]
 
 
+@pytest.mark.chaos
 def test_large_checkpoints_are_spaced_but_a_notice_gets_the_newest(rig, spot):
     spot.inventory()
     running = start_saver(rig, 60_000_000, 3).shows("are copied about every")

@@ -132,6 +132,7 @@ def test_extend_is_read_back_from_the_host_and_stays_within_the_budget(rig, spot
     assert rig.clusters()[0].deadline == after
 
 
+@pytest.mark.chaos
 def test_an_idle_machine_ends_but_not_while_it_holds_the_only_results_or_waiting_work(rig, spot):
     spot.inventory(limits={"idle": "1h"})
     rig("up", "--rehearse")

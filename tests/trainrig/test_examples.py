@@ -15,6 +15,7 @@ def take(rig, name):
     shutil.copytree(EXAMPLES / name, rig.project, dirs_exist_ok=True, ignore=shutil.ignore_patterns("runs"))
 
 
+@pytest.mark.system
 def test_own_keras_script(rig):
     take(rig, "keras-script")
     rig("run", program="trainrig")

@@ -87,6 +87,7 @@ def test_the_replacement_is_rented_while_the_job_still_saves(rig, spot, provider
     spot.assert_empty()
 
 
+@pytest.mark.chaos
 def test_a_first_launch_waits_only_when_asked_and_as_long_as_its_lifetime(rig, spot):
     spot.inventory("tpu")
     spot.cloud.fail("no_capacity")

@@ -31,7 +31,7 @@ def reclaim_then_lose_the_laptop_and_the_machine(rig, spot, provider):
     return down.text
 
 
-@pytest.mark.parametrize("provider", CLOUDS)
+@sampled("provider", CLOUDS, quick="aws")
 def test_nothing_is_refused_under_the_documented_policies(rig, spot, provider):
     added = ["PassRole", "Fetch", *(["Firewalls", "Locate"] if provider == "tpu" else ["Parts"])]
     spot.cloud.configure(user_lacks=all_but(USER[provider], *added))

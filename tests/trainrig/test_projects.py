@@ -156,6 +156,7 @@ def test_a_submodule_is_sent_and_ignored_data_is_explained(rig):
     assert result(rig) == "cat dog"
 
 
+@pytest.mark.chaos
 def test_each_run_imports_its_own_code_across_pushes_and_checkouts(rig, servers):
     """For a flat layout, setuptools installs an import hook. The build also writes a version file."""
     uv = servers.add("a").folder / f"cache/uv/{matrix.UV_VERSION}/uv"

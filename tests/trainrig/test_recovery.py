@@ -67,6 +67,7 @@ def test_an_expired_login_is_waited_for(rig, spot):
     spot.assert_finished(2 * STEPS)
 
 
+@pytest.mark.chaos
 def test_a_script_error_and_a_down_from_elsewhere_cause_no_relaunch(rig, spot):
     spot.inventory()
     rig("run", "--rehearse", "--", "sh", "-c", "exit 143", code=143)

@@ -16,14 +16,17 @@ def pair(tmp_path_factory):
 
 
 @pytest.mark.parametrize("name", ["tuner_that_reloads", "optuna_study"])
+@pytest.mark.system
 def test_it_ends_as_an_unbroken_search_does(pair, name):
     assert pair.broken.result(name) == pair.unbroken.result(name)
 
 
+@pytest.mark.system
 def test_the_interrupted_trials_resume(pair):
     assert pair.log.count("resumes in epoch 2") == 2, pair.log
 
 
+@pytest.mark.system
 def test_a_study_from_storage_does_not_propose_its_first_trial_again(pair):
     first, second = pair.broken.result("stored_optuna_study")
     assert second != first == pair.unbroken.result("stored_optuna_study")[0]
