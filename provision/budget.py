@@ -14,7 +14,7 @@ _BID_HEADROOM = 2
 
 
 def price_ceiling(offer: Offer, inventory: Inventory, traits: Traits) -> float | None:
-    """Where bids are taken, this is the bid, so the cloud itself enforces it."""
+    """Returns the most that a machine can cost an hour. Where the cloud takes bids, it is our bid."""
     if offer.market != "spot" or not traits.takes_bids:
         return offer.price
     caps = [cap for cap in (inventory.machines.max_price, offer.on_demand_price) if cap is not None]

@@ -64,7 +64,7 @@ class Rental:
         return min(self.end or math.inf, self.deadline or math.inf, self.start + (self.lifetime or math.inf))
 
     def was_reclaimed_by(self, now: float) -> bool:
-        """A machine that has only had its notice may still hand over its results."""
+        """Tells whether the cloud has taken it. One that has only had its notice can still be reached."""
         return self.why_ended == "reclaimed" and self.end is not None and self.end <= now
 
     def cost(self, price_of: PriceOf, since: float, until: float, settled: bool = True) -> float | None:

@@ -22,7 +22,7 @@ class Replanned(NamedTuple):
     relaunch_limit_is_set: bool | None
     worst_case: float | None
     allowed_types: tuple[str, ...] = ()
-    """Empty to keep those that it has."""
+    """If this is empty, the cluster keeps the types that it has."""
 
 
 class ProjectMoved(NamedTuple):
@@ -206,7 +206,7 @@ def _change(cluster: Cluster, names: Collection[str], change: Callable[[Rental],
 
 
 def _count(cluster: Cluster, total: Transfer) -> Cluster:
-    """An entry keeps its time until it grows. Free traffic has no entry."""
+    """Stores a transfer's total if it has grown. Free traffic is left out."""
     known = next((transfer for transfer in cluster.transfers if transfer.name == total.name), None)
     if not (known.size < total.size if known else total.cost):
         return cluster
@@ -229,7 +229,7 @@ def _check_create(cluster: Cluster, intent: Intent) -> None:
 
 
 def _request(cluster: Cluster, rentals: tuple[Rental, ...]) -> Cluster:
-    """The lifetime starts with the first launch that succeeds."""
+    """Adds the rentals. Until a launch has succeeded, each request starts the lifetime anew."""
     first, expires_at = rentals[0], cluster.expires_at
     if first.deadline and not cluster.has_had_machines:
         expires_at = max(first.deadline, first.start + cluster.inventory.limits.lifetime)

@@ -80,7 +80,7 @@ def _scan(top: Path, project: Path | None) -> Listing:
 
 
 def clusters(project: Path | None = None) -> list[Cluster]:
-    """For callers that need all of them: a damaged record raises its error. Others use `scan`."""
+    """Returns every cluster, or raises the error of a damaged record. `scan` lists those instead."""
     listing = scan(project)
     if listing.damaged:
         raise listing.damaged[0].error
@@ -151,7 +151,7 @@ def write_ssh_config() -> Path:
 
 
 def _refresh_ssh_config() -> None:
-    """A full disk must not stop a launch or a teardown. A stale entry's pinned key fits no other machine."""
+    """Rewrites the SSH config if the disk allows. A stale entry is safe, because its key is pinned."""
     if (home() / ssh_config.FILE).exists():
         with suppress(OSError):
             ssh_config.write(home(), scan().clusters)
@@ -236,7 +236,7 @@ def read_record(path: Path) -> Cluster | None:
 
 
 def _salvage(path: Path, error: ProvisionError) -> DamagedRecord:
-    """A record starts with its name and project, so one that is cut short usually still has them."""
+    """Reads what it can of a damaged record. The name and the project come first, so they often survive."""
     name, project = path.parent.name, None
     with suppress(OSError, ValueError):
         if found := re.search(rb'"name": ("[\w.-]+"),\s*"project": (".*?"),\s', path.read_bytes()):

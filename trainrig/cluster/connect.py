@@ -50,7 +50,7 @@ class InstanceMonitor:
         self._lock = threading.RLock()
 
     def raise_if_lost(self, host: Host) -> None:
-        """A cloud that does not answer proves nothing about the machines, so that is no error."""
+        """Raises MachineLost if the cloud says that the machine has ended. No answer proves nothing."""
         if not host.machine_id or self._cluster is None:
             return
         with self._lock, suppress(ProvisionError):
@@ -144,7 +144,7 @@ class ConnectionGroup:
         self.monitor.raise_if_lost(session.host)
 
     def log_in(self, session: Session, booting: bool = False) -> None:
-        """A machine that is `booting` may at first show its image's host key, and refuse our login."""
+        """Connects. A `booting` machine is retried, since it may still have its image's key and no login."""
 
         def may_work_soon(error: BaseException) -> bool:
             self.raise_if_lost(session)
@@ -171,7 +171,7 @@ class ConnectionGroup:
         secret_names: Sequence[str] = (),
         consume_stderr: Callable[[bytes], object] | None = None,
     ) -> int:
-        """In the project's copy, with its stack. It is not tried again, since it may have had its effect."""
+        """Runs a command in the project's copy, with its stack. It is never retried."""
 
         def read(frames: Iterator[Frame]) -> None:
             for header, block in frames:

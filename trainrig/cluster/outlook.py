@@ -15,14 +15,14 @@ from trainrig.provision.spot_policy import Lease, Outlook, safety_margin
 # Until one has been measured.
 _CHANGEOVER_SECONDS, _REHEARSED_CHANGEOVER_SECONDS = 720, 10
 _ON_DEMAND_OVER_SPOT = 3
-"""Where the cloud tells no price."""
+"""On-demand is taken to cost this many times spot where the cloud tells no price."""
 
 
 class Forecast(NamedTuple):
     """What is known of a job's progress."""
 
     work_left: float | None = None
-    """In seconds."""
+    """The seconds of work that are left, if that is known."""
     resumes: bool = False
     """It is known to go on from a checkpoint, so it may be moved."""
     at_risk: float = 0
@@ -40,7 +40,7 @@ def wants_spot(inventory: Inventory) -> bool:
 
 
 def seconds_to_finish(inventory: Inventory, lifetime: float) -> float | None:
-    """A job is stopped shortly before its lifetime ends, so that is the latest that it can finish."""
+    """Returns the time allowed for finishing. It ends no later than the stop before the deadline."""
     within = inventory.limits.finish_within
     return within and min(within, lifetime - stop_margin(lifetime))
 
@@ -105,7 +105,7 @@ def outlook_of(
 
 
 def _spendable(cluster: Cluster, offers: Sequence[Offer], now: float) -> float | None:
-    """The job is stopped ahead of a deadline that is priced at the ceiling, so that much buys no work."""
+    """Returns the budget that can still buy work, which leaves out the last minutes before the deadline."""
     if (left := budget_left(cluster, now)) is None or not offers:
         return left
     seconds = cluster.deadline_margin() + offers[0].shortest_rental

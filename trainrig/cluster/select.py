@@ -60,7 +60,7 @@ def provider_of(cluster: Cluster) -> ProviderInfo:
 
 
 def find_project(folder: Path | None) -> Path:
-    """By default, the nearest folder with a fabfile or a cluster. The search ends below the home folder."""
+    """Returns the given folder, else the nearest one below the home folder with a fabfile or a cluster."""
     clusters = ledger.scan().clusters
     project = folder.resolve() if folder else _nearest_project({cluster.project for cluster in clusters})
     # A cluster whose project folder is gone belongs where its runs have turned up.
@@ -142,7 +142,7 @@ def cluster_hosts(context: Context, cluster: Cluster) -> TargetHosts:
 
 
 def find_hosts(context: Context, or_last_used: bool = False) -> TargetHosts:
-    """With `or_last_used`, the user's own machines need no naming after a run on them."""
+    """Returns the hosts that a command is for. `or_last_used` falls back to those of the last run."""
     names, clusters = context.hosts, find_clusters(context)
     if names and not context.name:
         clusters = [cluster for cluster in clusters if any(host.name in names for host in cluster.hosts)]

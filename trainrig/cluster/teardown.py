@@ -101,7 +101,7 @@ def _end_through_deadline(context: Context, cluster: Cluster) -> bool:
 
 
 def _close_runs(cluster: Cluster) -> None:
-    """A run that rented its machines pays until they are gone. A full disk must not hide their removal."""
+    """Writes the final cost into the cluster's unfinished runs, and ends their claims if the disk allows."""
     for run, known in unfinished_records(cluster.project):
         claimed = known.managed and known.managed.cluster == cluster.name
         if claimed or (known.cluster_id == cluster.id and known.status.is_active):

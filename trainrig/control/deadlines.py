@@ -58,7 +58,7 @@ def keep_deadline(spec: Spec, status: Status, cluster: Cluster, now: float) -> I
 
 
 def is_time_to_settle(status: Status, cluster: Cluster, now: float) -> bool:
-    """The nearer the deadline, the more often the real prices are read."""
+    """Tells whether to read the real prices, which is done more often as the deadline nears."""
     pause = min(_SETTLE_SECONDS, max(1, ((cluster.deadline or 0) - now) / 50))
     return status.age(now - cluster.clock_offset, do.Settle) >= pause and any(
         now - max(rental.settled_to, rental.start) >= pause and is_unsettled(rental, now)
@@ -90,10 +90,10 @@ def running(cluster: Cluster, now: float) -> Sequence[Rental]:
 
 
 def can_hold(offer: Offer, deadline: float, now: float) -> bool:
-    """Told of a nearer deadline than this allows, the cloud would release the machines later than that."""
+    """Tells whether the cloud would keep this deadline. Alibaba Cloud keeps none that is too near."""
     return not offer.shortest_rental or deadline > now + offer.shortest_rental + _RELEASE_ALLOWANCE
 
 
 def rounded_down(offer: Offer, deadline: float) -> float:
-    """A cloud that holds deadlines does so to the minute."""
+    """Rounds a deadline down to the second, or to the minute for a cloud that holds deadlines."""
     return math.floor(deadline / 60) * 60 if offer.shortest_rental else math.floor(deadline)

@@ -84,7 +84,7 @@ def fall_back(spec: Spec, status: Status) -> Iterator[Action]:
 
 
 def is_worth_waiting(spec: Spec, status: Status, failure: Past, now: float) -> bool:
-    """A rented machine answers or ends by its deadline. Another may never do either."""
+    """Tells whether to try a silent host again. A rented one is waited for until its deadline."""
     if not (spec.is_patient and spec.until == "ended" and isinstance(failure.error, Unreachable)):
         return False
     cluster = status.cluster
@@ -151,7 +151,7 @@ def _conclude(status: Status, record: RunRecord, hosts: list[HostOutcome], now: 
 
 
 def _was_killed(host: HostOutcome) -> bool:
-    """A machine's shutdown looks like this, and only the cloud knows whether that was a reclaim."""
+    """Tells whether the job ended as it would in a shutdown, which the cloud may explain as a reclaim."""
     return host.reason == "shutdown" or (host.exit_code in _KILLED and host.reason in (None, "lost"))
 
 

@@ -65,7 +65,7 @@ def _why_not_rent(spec: Spec, status: Status, cluster: Cluster, work: Work, now:
 
 
 def _missing_places(spec: Spec, status: Status, cluster: Cluster, work: Work, now: float) -> list[int]:
-    """A grid fills an empty place only for trials that its other machines have no room for."""
+    """Returns the places to rent for. A grid fills one only for trials that have no room elsewhere."""
     taken = {rental.place for rental in cluster.serving}
     empty = [place for place in range(cluster.inventory.machines.count) if place not in taken]
     if not (spec.one_machine_each and cluster.has_had_machines):

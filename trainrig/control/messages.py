@@ -19,7 +19,7 @@ def warn(status: Status, subject: str, text: str, on_timeline: bool = False) -> 
 
 
 def announce(status: Status, decision: str, because: str) -> list[Action]:
-    """A decision is said only when it changes, because the figures in its reason change all the time."""
+    """Announces a decision when it changes, and not each time that the figures in its reason do."""
     return [] if status.decision == decision else [do.Announce(decision, because)]
 
 

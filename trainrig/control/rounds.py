@@ -56,7 +56,7 @@ def abandon_round(status: Status, now: float) -> list[Action]:
 
 
 def relaunch_limit(cluster: Cluster, progressed: bool) -> OverLimit | None:
-    """A limit that the user set counts every relaunch. The default only stops a run that gets nowhere."""
+    """Returns the error if no relaunch is allowed. The default limit counts only those without progress."""
     limits = cluster.inventory.limits
     if cluster.relaunch_limit_is_set is not False:
         if cluster.relaunches >= limits.relaunches:

@@ -103,7 +103,7 @@ def _needs_attempt(spec: Spec, status: Status, record: RunRecord, first: int) ->
 def _leaving(
     spec: Spec, cluster: Cluster, vacated: dict[HostId, RunStatus]
 ) -> tuple[tuple[Rental, ...], bool]:
-    """A job on several machines needs them in one zone, so they all go when one does."""
+    """Returns the machines that jobs are leaving, and whether for a reclaim. One job's all go together."""
     causes = {
         rental.name: {vacated[host] for host in hosts_of(rental) if host in vacated}
         | ({RunStatus.RECLAIMED} if rental.why_ended == "reclaimed" else set())

@@ -29,7 +29,7 @@ _BUCKET_LAG_SECONDS, _URGENT_BUCKET_LAG_SECONDS = 300, 15
 
 
 def size_limit() -> int:
-    """Of what is copied from a job's working folder, in bytes."""
+    """Returns the most bytes that are copied from a job's working folder."""
     if not (given := os.environ.get("TRAINRIG_RESULTS_GB")):
         return SIZE_LIMIT
     if not re.fullmatch(r"\d*\.?\d+", given):
@@ -53,7 +53,7 @@ def fetch_last_snapshot(
 
 
 class OutputCopier:
-    """For one attempt of one run. It holds no thread and no connection."""
+    """Copies one attempt's output while it runs. The caller supplies the thread and the connection."""
 
     def __init__(self, context: Context, run: RunFolder, task: str, cluster: Cluster | None) -> None:
         self._context, self._run, self._task, self._cluster = context, run, task, cluster

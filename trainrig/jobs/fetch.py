@@ -160,7 +160,7 @@ def _kill_jobs(
     group: ConnectionGroup,
     confirm: Callable[[list[tuple[Session, JobStatus]]], dict[Session, dict[str, int]]],
 ) -> None:
-    """A host that fails or hangs holds nothing up for long."""
+    """Kills the project's jobs without a fetch. Each request to a host has a time limit."""
 
     def jobs_on(session: Session) -> list[tuple[Session, JobStatus]]:
         group.log_in(session)

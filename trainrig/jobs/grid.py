@@ -24,7 +24,7 @@ Values = Mapping[str, Sequence[object]]
 FINISHED = (Status.SUCCEEDED, Status.FAILED)
 """A trial that failed by itself is not tried again."""
 _MOST_TRIALS = 1000
-"""Each waits as a process on its host."""
+"""The limit exists because each waiting trial is a process on its host."""
 
 
 @dataclass(frozen=True)
@@ -58,7 +58,7 @@ def combinations(grid: Values) -> tuple[dict[str, str], ...]:
 
 
 def grid_spec(context: Context, inventory: Inventory, options: JobOptions) -> JobSpec:
-    """What the trials share. Its command is the first one's."""
+    """Returns the spec that the trials share, with the first trial's command."""
     return replace(new_spec(context, inventory, options), is_trial=True)
 
 
@@ -83,7 +83,7 @@ def create_trials(context: Context, spec: JobSpec, options: JobOptions) -> list[
 def resumed_grid_spec(
     context: Context, inventory: Inventory, runs: Sequence[RunFolder], options: JobOptions
 ) -> JobSpec:
-    """With the grid's own code, or with `new_code` the project as it is now."""
+    """Returns the spec for resuming trials, with the grid's own code unless `new_code` is set."""
     if options.resume and options.command:
         raise TrainrigError("Each trial of a grid resumes with its own command.", "Leave the command out.")
     return replace(resumed_spec(context, inventory, runs[0], replace(options, command=())), is_trial=True)

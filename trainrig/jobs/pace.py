@@ -158,7 +158,7 @@ class Pace:
         return max(left, by_clock or 0) if reading.is_one_fit else left
 
     def _read(self) -> _Reading | None:
-        """A job may write anything there."""
+        """Parses `progress.json`, and returns None if it is invalid."""
         path = self._run.folder / "output" / "progress.json"
         with suppress(OSError, ValueError, RecursionError, AttributeError, ArithmeticError):
             if not path.is_file() or (status := path.stat()).st_size > _LARGEST_REPORT:

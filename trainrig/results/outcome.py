@@ -17,7 +17,7 @@ UNKNOWN = 255
 class HostOutcome:
     host: str
     state: Literal["unknown", "absent", "running", "ended"] = "unknown"
-    """Of the job, as the host last said."""
+    """The job's state, as the host last reported it."""
     exit_code: int | None = None
     reason: Literal["user", "peer", "notice", "deadline", "shutdown", "move", "withdrawn", "lost"] | None = (
         None
@@ -26,7 +26,7 @@ class HostOutcome:
     ended_at: float = 0
     """When the job or its machine ended, if either has."""
     machine: Literal["reclaimed", "gone"] | None = None
-    """Unset while the machine exists."""
+    """How the machine ended. It is None while the machine exists."""
     waiting: bool = False
     """The job has not begun there."""
     has_extra: bool = False
@@ -41,7 +41,7 @@ class RunOutcome:
     exit_code: int | None
     fetched: bool
     hosts: Sequence[HostOutcome] = ()
-    """In order of rank. Empty when the outcome was read from the record."""
+    """The hosts in order of rank. There are none when the outcome was read from the record."""
     first_failure: HostOutcome | None = None
 
     @classmethod

@@ -58,7 +58,7 @@ class Attempt:
     """Its part of the cluster, which it pays for while it runs. Unset when it has all of it."""
 
     def task(self, run_id: str) -> str:
-        """Its folder on a host."""
+        """Returns the attempt's folder on a host."""
         return f"runs/{run_id}/attempt-{self.number}"
 
 
@@ -67,7 +67,7 @@ class Claim:
     """A `run` command has taken this run on, and has not yet released its machines."""
 
     cluster: str
-    """By name, because the claim is written before the cluster exists."""
+    """The cluster's name. It has no id yet when the claim is written."""
     was_up: str | None
     """The id of that cluster, if it was up before the command."""
     first_attempt: int
@@ -115,7 +115,7 @@ class RunRecord:
     cost: dict[str, Any] = field(default_factory=dict)
     costs_by_cluster: dict[str, list[float | None]] = field(default_factory=dict)
     paying_since: dict[str, float] = field(default_factory=dict)
-    """For each cluster, by its clock. Zero when the run rented it."""
+    """When the run began to pay for each cluster, by that cloud's clock. It is zero if the run rented it."""
     attempts: list[Attempt] = field(default_factory=list)
     managed: Claim | None = None
     label: str | None = None
@@ -124,7 +124,7 @@ class RunRecord:
     grid: str | None = None
     """The id that a grid's trials share."""
     devices: str | None = None
-    """As `--devices` takes it."""
+    """The value of `--devices`."""
     git: GitState | None = None
     overrides: dict[str, Any] = field(default_factory=dict)
     """What `--set` and its short forms changed in the inventory, for a resume on new machines."""

@@ -70,7 +70,7 @@ class RunFolder:
             raise TrainrigError(f"Cannot read {path}: {error}") from None
 
     def try_read(self) -> RunRecord | None:
-        """A damaged or deleted record must not stand in the way of another run, or of a teardown."""
+        """Returns the record, or None if it is damaged or deleted."""
         try:
             return self.read()
         except TrainrigError:
@@ -152,7 +152,7 @@ def create_run(project: Path, record: RunRecord) -> RunFolder:
 
 
 def keep_out_of_git(path: Path) -> None:
-    """For a file of ours directly in `runs/`. An ignore file that the user wrote is left alone."""
+    """Makes Git ignore a file of ours in `runs/`, unless the user has an ignore file there."""
     ignore = path.with_name(".gitignore")
     lines = ignore.read_bytes().splitlines() if ignore.exists() else [b"/.gitignore", b"/tuned.json*"]
     if b"/.gitignore" in lines and (line := f"/{path.name}".encode()) not in lines:
@@ -164,9 +164,9 @@ class IndexEntry(NamedTuple):
 
     id: str
     stat: list[int]
-    """Of the `run.json` that the rest was taken from."""
+    """It identifies the version of `run.json` that this entry was read from."""
     started_at: float | None
-    """Of its last attempt."""
+    """When the run's last attempt started."""
     finished: bool
     """Ended, fetched and not claimed."""
     provider: str
@@ -185,14 +185,14 @@ def readable_records(project: Path) -> Iterator[tuple[RunFolder, RunRecord]]:
 
 
 def unfinished_records(project: Path) -> Iterator[tuple[RunFolder, RunRecord]]:
-    """Those that are waiting, going, unfetched or claimed, newest first."""
+    """Lists the runs that are waiting, going, unfetched or claimed, newest first."""
     return _read_each(project, (entry.id for entry in run_index(project) if not entry.finished))
 
 
 def started_records(
     project: Path, wanted: Callable[[IndexEntry], object] = lambda entry: True
 ) -> Iterator[tuple[RunFolder, RunRecord]]:
-    """The latest start first. A record is read only when its turn comes."""
+    """Yields the runs that have started, latest first. It reads each record only when asked for it."""
     entries = [entry for entry in run_index(project) if entry.started_at is not None and wanted(entry)]
     return _read_each(project, (e.id for e in sorted(entries, key=lambda entry: -(entry.started_at or 0))))
 
@@ -228,7 +228,7 @@ def linked_as_latest(project: Path) -> RunFolder | None:
 
 
 def find_run(project: Path, name: str | None) -> RunFolder:
-    """By id, by a unique beginning of one, or by path. With no name, the one that started last."""
+    """Finds a run by its id, the beginning of its id, or its path. With no name, it finds the latest."""
     wanted = Path(name or "latest").name
     if wanted == "latest":
         for run, _ in started_records(project):
@@ -248,7 +248,7 @@ def _read_each(project: Path, ids: Iterable[str]) -> Iterator[tuple[RunFolder, R
 
 
 def _record_stats(project: Path) -> dict[str, list[int]]:
-    """By run id, the last changed first."""
+    """Returns the stat of each record by run id, with the last changed first."""
     try:
         with os.scandir(project / "runs") as found:
             stats = [(s, f.name) for f in found if not f.is_symlink() and (s := _record_stat(f.path))]

@@ -99,7 +99,7 @@ def abandon(record: RunRecord) -> None:
 
 
 def cancel(record: RunRecord, now: float) -> None:
-    """The last attempt keeps its own status."""
+    """Marks a run as stopped between two attempts. The last attempt keeps its own status."""
     _move(record, Trigger.CANCEL, Status.STOPPED)
     record.exit_code, record.ended_at = TERMINATED, record.ended_at or now
     record.fetched = record.fetched or not record.attempts

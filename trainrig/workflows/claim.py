@@ -218,7 +218,7 @@ def _interrupted_spec(
 
 
 def _is_unbound(record: RunRecord) -> bool:
-    """A run that never started takes the project as it is now."""
+    """Tells whether a run never started, and so may take the project as it is now."""
     return not record.attempts and not record.grid
 
 

@@ -33,7 +33,7 @@ _WOULD_FAIL = 2
 def approve_launch(
     context: Context, workspace: Workspace, command: Sequence[str], preflight: bool, needs_data: bool
 ) -> LaunchPlan:
-    """A cluster that is already up costs nothing more, so nothing is asked."""
+    """Plans the launch, checks it and asks. Nothing is asked for a cluster that is already up."""
     if context.hosts:
         raise TrainrigError("`hosts` chooses among machines that are up, and this would launch new ones.")
     launch_plan = make_plan(context, workspace.inventory, workspace.requirements, needs_data)

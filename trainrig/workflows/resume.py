@@ -18,7 +18,7 @@ from trainrig.results.runs import RunFolder
 def choose_job(
     context: Context, inventory: Inventory, options: JobOptions
 ) -> tuple[JobSpec, RunFolder | None]:
-    """With `resume`, also the run, with all of its earlier results fetched."""
+    """Returns the job to start. For a resume it also returns the run, after fetching its earlier results."""
     if not options.resume:
         return new_spec(context, inventory, options), None
     run = find_run_anywhere(context, options.resume, inventory)
@@ -39,7 +39,7 @@ def choose_job(
 
 
 def hosts_for(context: Context, target: TargetHosts, resumed: RunFolder | None) -> TargetHosts:
-    """A trial that is resumed by itself stays on one machine, unless the user names hosts."""
+    """Returns the hosts for a run. A resumed trial gets one machine, unless the user names hosts."""
     if context.hosts or not (resumed and resumed.read().grid and target.hosts):
         return target
     machine = target.hosts[0].machine_id
@@ -48,7 +48,7 @@ def hosts_for(context: Context, target: TargetHosts, resumed: RunFolder | None) 
 
 
 def trials_to_resume(context: Context, runs: list[RunFolder], or_some: bool = True) -> list[RunFolder]:
-    """Those that have not finished, with their earlier results fetched. `or_some`, while others go on."""
+    """Fetches and returns the unfinished trials. Unless `or_some` is set, none may still be going."""
     grid = runs[0].read().grid
     going = set()
     for run in unfinished(runs):

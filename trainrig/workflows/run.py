@@ -66,7 +66,7 @@ def run(
 
 
 def _follow_without_machines(context: Context, claimed: ClaimedRun) -> RunOutcome:
-    """An earlier process removed the machines, and died before it could report how the run ended."""
+    """Reports the end of a run whose earlier process removed the machines and then died."""
     if claimed.claim.grid:
         follow_grid(context, claimed.runs)
     elif not claimed.run.read().fetched:

@@ -48,7 +48,7 @@ def running_run(context: Context) -> RunFolder | None:
 
 
 def run_to_stop(context: Context, name: str) -> RunFolder:
-    """The latest run may be one that is still waiting for its first machines."""
+    """Finds the named run. `latest` includes one that is still waiting for its first machines."""
     if name != "latest":
         return find_run(context.project, name)
     last = [
