@@ -185,3 +185,14 @@ def test_a_reclaimed_trial_goes_on_first_on_the_replacement_and_not_behind_anoth
     history.at(400, history.reclaim, has_notice, which=1).play()
     replacement = list(history.cloud.machines.values())[-1]
     assert next(iter(replacement.jobs)) == ("run-1", 2) and set(history.statuses()) == {"succeeded"}
+
+
+def test_a_sleep_in_a_move_that_outlasts_the_replacements_first_deadline_does_not_end_the_run():
+    def shortage():
+        history = History(Case(work=5000, fallback=True))
+        return history.at(0, history.shortage, 200)
+
+    retired_at = next(time for time, action in shortage().play().log if isinstance(action, do.Retire))
+    history = shortage()
+    history.at(retired_at + 5, history.sleep, 5 * HOUR).play()
+    assert history.attempts() == ["moved", "succeeded"] and markets(history) == ["on-demand", "spot", "spot"]

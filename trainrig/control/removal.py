@@ -8,7 +8,7 @@ from trainrig.control import actions as do
 from trainrig.control.actions import Action
 from trainrig.control.model import Spec, Status, attempt_id, lane_of
 from trainrig.control.placement import usable_lanes
-from trainrig.control.work import Work, hosts_of, names_of, wants_machines
+from trainrig.control.work import Work, hosts_of, names_of, used_machines, wants_machines
 from trainrig.errors import unfetched_error
 from trainrig.provision.cluster import Cluster, EndReason, Rental
 from trainrig.results.outcome import RunOutcome
@@ -64,8 +64,7 @@ def _broken(spec: Spec, status: Status, cluster: Cluster, work: Work, now: float
     broken = [rental for rental in cluster.serving if status.error(do.Boot, rental.name)]
     if not (broken and spec.owns and usable_lanes(spec, status, work, now)[0]):
         return []
-    used = {machine for record in status.runs.values() for a in record.attempts for machine in a.machines}
-    return [rental for rental in broken if rental.machine_id not in used]
+    return [rental for rental in broken if rental.machine_id not in used_machines(status)]
 
 
 def _is_in_use(status: Status, cluster: Cluster, work: Work, rentals: Sequence[Rental], now: float) -> bool:

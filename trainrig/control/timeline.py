@@ -75,6 +75,10 @@ class Timeline:
         self._is_prepared, self._changeover = False, self._changeover or Changeover(cause)
 
     def before(self, action: do.Action, status: Status) -> None:
+        if isinstance(action, do.Rent | do.Boot) and not (self._changeover or self._has_started):
+            records = (record for record in status.runs.values() if record.started_under_claim)
+            if any(record.status in ("reclaimed", "moved") for record in records):
+                self.begin_changeover("the relaunch")  # An earlier process saw the machines go.
         match action:
             case do.Vacate():
                 self.begin_changeover("the checkpoint request")

@@ -46,6 +46,8 @@ def sort_work(spec: Spec, status: Status) -> Work:
             todo.append(record)
     if status.has_given_up:
         todo, unfinished = [], 0
+    if todo and status.cluster:
+        vacated.update(dict.fromkeys(hosts_of(*_expired_spares(status, status.cluster)), RunStatus.MOVED))
     leaving, are_reclaimed = _leaving(spec, status.cluster, vacated) if status.cluster else ((), False)
     return Work(followed, todo, cancelled, starting, unfinished + len(todo), leaving, are_reclaimed)
 
@@ -57,6 +59,11 @@ def wants_machines(spec: Spec, status: Status, work: Work) -> bool:
 def has_started_any(spec: Spec, status: Status) -> bool:
     """Tells whether this command, or the one that it takes up, has started an attempt."""
     return any(len(record.attempts) > (spec.runs.get(record.id) or 0) for record in status.runs.values())
+
+
+def used_machines(status: Status) -> set[str | None]:
+    attempts = (attempt for record in status.runs.values() for attempt in record.attempts)
+    return {machine for attempt in attempts for machine in attempt.machines}
 
 
 def hosts_of(*rentals: Rental) -> tuple[HostId, ...]:
@@ -98,6 +105,15 @@ def _needs_attempt(spec: Spec, status: Status, record: RunRecord, first: int) ->
         # If a host took the job and has no trace of it, another try would fare no better.
         return attempt_id(record) not in status.started
     return spec.rents and (record.status in _VACATED or record.is_falling_back)
+
+
+def _expired_spares(status: Status, cluster: Cluster) -> list[Rental]:
+    """Returns replacements that met their first, short deadline while this process slept, and had no job."""
+    expired = [r for r in cluster.serving if r.why_ended == "gone" and r.bills_until > (r.deadline or 0) - 60]
+    if not (expired and (cluster.relaunches or cluster.moves)):
+        return []
+    used = used_machines(status)
+    return [rental for rental in expired if rental.machine_id not in used]
 
 
 def _leaving(
