@@ -12,7 +12,16 @@ from trainrig.images import matrix
 
 pytestmark = pytest.mark.system
 
-TOOLS = ("pytest", "pytest-timeout", "hypothesis", "psutil")
+TOOLS = (
+    "pytest",
+    "pytest-timeout",
+    "hypothesis",
+    "psutil",
+    "certifi",
+    "cryptography",
+    "optuna",
+    "keras-tuner",
+)
 
 
 def uv(*arguments):
