@@ -23,6 +23,7 @@ def one_device(tmp_path_factory):
     return train(tmp_path_factory.mktemp("one") / "out", SGD)
 
 
+@pytest.mark.chaos
 def test_eight_devices_match_one(tmp_path, one_device):
     run = train(tmp_path / "out", [*SGD, "--logical-devices=8"])
     assert (run.result["layout"], len(run.result["devices"])) == ("mirrored", 8)

@@ -152,6 +152,7 @@ def test_a_failing_input_pipeline_is_not_blamed_on_xla(tmp_path):
     assert "no-such-file" in log and "--no-xla --no-fused-update" not in log
 
 
+@pytest.mark.chaos
 def test_launch_leaves_the_users_own_trainer_and_models_importable(tmp_path, monkeypatch):
     (tmp_path / "trainer").mkdir()
     (tmp_path / "trainer/__init__.py").write_text("WIDTH = 7\n")

@@ -137,6 +137,7 @@ def test_with_a_bucket_only_logs_and_final_results_cross(rig, spot, notice):
     assert not RunFolder(rig.latest).output.is_behind()
 
 
+@pytest.mark.chaos
 def test_a_run_that_gives_up_fetches_its_newest_checkpoint_from_the_bucket(rig, spot):
     spot.inventory(storage=True, limits={"relaunches": 0})
     running = start_saver(rig, 1000, 1)

@@ -93,6 +93,7 @@ def test_doctor_names_a_quota_of_zero(rig, spot):
     assert "quota is 0" in rig("doctor", "--rehearse", code=1).text
 
 
+@pytest.mark.chaos
 def test_cleanup_finds_a_cluster_whose_state_is_lost(rig, spot):
     spot.inventory()
     rig("up", "--rehearse")
@@ -105,7 +106,8 @@ def test_cleanup_finds_a_cluster_whose_state_is_lost(rig, spot):
     spot.assert_empty()
 
 
-@sampled("provider", ["aws", "alibaba"], quick="aws")
+@pytest.mark.parametrize("provider", ["aws", "alibaba"])
+@pytest.mark.chaos
 def test_a_baked_image_is_used_kept_and_deleted(rig, spot, provider):
     spot.inventory(provider)
     rig("up", "--rehearse")

@@ -133,6 +133,7 @@ def test_a_grid_that_is_taken_down_resumes_on_new_machines(rig, spot, sweep):
     spot.assert_empty()
 
 
+@pytest.mark.chaos
 def test_each_trial_takes_a_whole_slice_and_a_stopped_grid_resumes_on_it(rig, spot, sweep):
     spot.inventory("tpu", {"type": "v5litepod-16"})
     sweep.start(3, "--detach").ends()

@@ -9,10 +9,10 @@ import pytest
 
 from tests.support import worker
 from tests.support.rehearsal import eventually
+from tests.support.sampling import sampled
 from tests.support.spot import CLOUDS
 
 slow = pytest.mark.chaos
-QUICKEST_IN_EVERY_RUN = [pytest.param(cloud, marks=[] if cloud == "tpu" else slow) for cloud in CLOUDS]
 FALLBACK, RESUMES = {"on_demand_fallback": True}, {"resumes": True}
 
 
@@ -43,7 +43,8 @@ def timeline(rig, kind):
     return [entry["detail"] for entry in rig.record["timeline"] if entry["kind"] == kind]
 
 
-@pytest.mark.parametrize("provider", QUICKEST_IN_EVERY_RUN)
+@slow
+@pytest.mark.parametrize("provider", CLOUDS)
 def test_on_demand_protects_the_finish_and_the_job_moves_back(rig, spot, provider):
     spot.inventory(provider, limits={"finish_within": "4h"}, job=RESUMES)
     spot.cloud.fail("no_capacity", where="spot")
@@ -61,7 +62,7 @@ def test_on_demand_protects_the_finish_and_the_job_moves_back(rig, spot, provide
     assert "save and fetch" in (rig.latest / "report.html").read_text()
 
 
-@pytest.mark.parametrize("provider", QUICKEST_IN_EVERY_RUN)
+@sampled("provider", CLOUDS, quick="tpu")
 def test_the_replacement_is_rented_while_the_job_still_saves(rig, spot, provider):
     spot.inventory(provider)
     spot.cloud.configure(termination_seconds=600)

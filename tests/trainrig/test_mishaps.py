@@ -157,6 +157,7 @@ def test_a_terminal_gets_a_live_bar_for_set_up(rig):
     os.close(ours), os.close(theirs)
 
 
+@pytest.mark.chaos
 def test_a_claim_does_not_pass_to_a_cluster_that_up_launched(rig, spot):
     spot.inventory()
     rig("run", "--rehearse", "--detach", "--", "true")
@@ -167,6 +168,7 @@ def test_a_claim_does_not_pass_to_a_cluster_that_up_launched(rig, spot):
     assert [cluster.id for cluster in rig.clusters()] == [theirs]
 
 
+@pytest.mark.chaos
 def test_a_resume_that_is_refused_leaves_the_runs_code(rig, spot):
     spot.inventory()
     rig.write("job.sh", "echo old")

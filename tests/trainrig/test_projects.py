@@ -131,6 +131,7 @@ def test_uv_run_runs_in_the_jobs_environment(rig):
     assert result(rig).startswith(str(rig.folder / "cache/environments"))
 
 
+@pytest.mark.chaos
 def test_a_submodule_is_sent_and_ignored_data_is_explained(rig):
     (library := rig.folder / "library/data").mkdir(parents=True)
     (library / "labels.json").write_text("cat ")

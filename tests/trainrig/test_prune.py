@@ -172,6 +172,7 @@ def test_own_machines_keep_a_log_and_a_snapshot_that_are_not_here(rig, servers):
     assert {path.name for path in home.glob(".trainrig/hosts/*/runs/*")} == {no_log, killed.name}
 
 
+@pytest.mark.chaos
 def test_trials_that_never_began_are_pruned_and_still_resume(rig, servers):
     home = servers.add("lab").home
     rig("train", "--hosts", "lab", "--detach", "--grid", "n=1,2", *rig.waiting_job(), "{n}")

@@ -26,6 +26,7 @@ def test_with_notice_no_step_is_repeated(rig, spot, provider):
     assert saving is None if provider == "tpu" else saving > 0
 
 
+@pytest.mark.chaos
 def test_one_of_two_hosts_is_reclaimed_without_notice(rig, spot):
     spot.inventory(machines={"count": 2})
     running = spot.start_run(STEPS).shows("step 7")
@@ -130,6 +131,7 @@ def test_the_job_checkpoints_before_the_deadline_and_is_not_relaunched(rig, spot
     spot.assert_empty()
 
 
+@pytest.mark.chaos
 def test_a_silent_host_with_the_only_results_is_kept_and_the_rest_go(rig, spot):
     spot.inventory(machines={"count": 2})
     rig("up", "--rehearse")

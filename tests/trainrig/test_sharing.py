@@ -95,6 +95,7 @@ def test_other_devices_are_refused(given):
         as_flag(given)
 
 
+@pytest.mark.chaos
 def test_jobs_of_two_projects_get_their_own_cards_and_pass_over_those_in_use(rig, lab):
     cards = lab.host(cards=5)
     cards.use(0)

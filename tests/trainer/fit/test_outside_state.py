@@ -58,6 +58,7 @@ def test_the_best_epoch_before_the_stop_stays_the_best(state):
     assert last["history"]["val_loss"] == [5, 1, 4, 6, 7, 8] and best != last["weights"] and not has_backup
 
 
+@pytest.mark.chaos
 def test_runs_and_ranks_draw_apart_and_the_logged_seed_repeats_a_run(tmp_path):
     def split(folder, run_id, **env):
         job = Job(tmp_path / folder, "unseeded_splits", run=run_id).run(0, CASES, **env)

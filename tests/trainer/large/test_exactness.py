@@ -48,6 +48,7 @@ def test_mixed_precision(experiment):
 
 
 @pytest.mark.parametrize("seed", range(4))
+@pytest.mark.chaos
 def test_generated_models(experiment, seed):
     mix = MIXES[seed % 3]
     ours, line = experiment("two_steps", seed, mix, device=f"CPU:{seed % 2}")
@@ -69,6 +70,7 @@ def test_accumulation_equals_calling_the_model_on_each_part(experiment, name, mo
     assert f"{count} micro-batches" in line
 
 
+@pytest.mark.chaos
 def test_accumulation_on_two_replicas(experiment):
     ours = experiment("mirrored_accumulation", {"accumulate": 2}, None)
     assert_same(ours, experiment("mirrored_accumulation", None, [(0, 3), (3, 6)]))

@@ -19,6 +19,7 @@ TWO_REPLICAS = (
 )
 
 
+@pytest.mark.chaos
 def test_a_users_model_on_two_replicas_resumes_a_plain_run_and_matches_it(tmp_path):
     plain = train(tmp_path / "plain", job("plain", "arrays", *TWO_REPLICAS))
     train(tmp_path / "large", job("plain", "arrays", *TWO_REPLICAS, "--epochs=1"))
@@ -36,6 +37,7 @@ def test_uneven_micro_batches_add_up_to_the_whole_batch(tmp_path):
     parts.assert_close_to(train(tmp_path / "whole", job()))
 
 
+@pytest.mark.chaos
 def test_unet3d_learns_synthetic_volumes(tmp_path):
     arguments = ["--model=unet3d", "--large-model", "--image-size=8", "--examples=8", "--epochs=3"]
     run = train(tmp_path / "out", arguments)
