@@ -103,8 +103,8 @@ def stop_in_a_changeover(**case):
     ("story", "shape"),
     [
         *((story, {}) for story in (notice, move, stop_in_a_changeover)),
-        *((story, GRID) for story in (notice, stop_in_a_changeover)),
-        pytest.param(move, GRID, marks=pytest.mark.chaos),
+        (stop_in_a_changeover, GRID),
+        *(pytest.param(story, GRID, marks=pytest.mark.chaos) for story in (notice, move)),
     ],
 )
 def test_the_promises_hold_after_a_crash_at_every_step(story, shape, limit, restart_after):

@@ -27,6 +27,7 @@ def test_stopped_twice_a_run_with_dropout_ends_on_the_same_bits(tmp_path, data):
     assert [{**row, "seconds": 0} for row in resumed.metrics] == without_times(whole.metrics)
 
 
+@pytest.mark.chaos
 def test_a_damaged_checkpoint_falls_back_and_the_compiled_loop_repeats_itself(tmp_path):
     arguments = job("stateful", "arrays", "--xla", "--checkpoint-steps=8")
     whole = train(tmp_path / "out", arguments).result

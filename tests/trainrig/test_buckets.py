@@ -54,6 +54,7 @@ def test_a_run_outlives_machine_and_laptop_in_its_bucket(rig, spot):
     assert spot.steps_taken() == list(range(1, steps + 1))
 
 
+@pytest.mark.chaos
 def test_hosts_download_the_data_themselves(rig, spot):
     spot.inventory(storage=True, job={"data": {"data/train": "s3://sets/train"}})
     rig("up", "--rehearse")

@@ -58,6 +58,7 @@ def test_spending_needs_a_yes(rig, spot):
     assert not [call for call in spot.cloud.calls() if call.mutating]
 
 
+@pytest.mark.chaos
 def test_a_failed_or_interrupted_set_up_leaves_nothing(rig, spot):
     spot.inventory(stack={"tensorflow": "none", "setup": ["exit 1"]})
     rig("up", "--rehearse", code=1)
@@ -67,6 +68,7 @@ def test_a_failed_or_interrupted_set_up_leaves_nothing(rig, spot):
     spot.assert_empty()
 
 
+@pytest.mark.chaos
 def test_down_under_another_account_stops_nothing(rig, spot):
     spot.inventory()
     rig("up", "--rehearse")

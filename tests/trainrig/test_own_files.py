@@ -47,7 +47,7 @@ def test_waiting_runs_share_one_copy_that_nothing_can_change(rig, servers):
     assert large_files(host) == ["model.bin"] * 3  # The pushed one, the running job's, and the frozen one.
     rig("exec", "--hosts", "a", "--", "printf more >>model.bin")
     rig.gate.touch()
-    eventually(lambda: len(list(host.home.rglob("attempt-1/end.json"))) == 5, 60)
+    eventually(lambda: len(list(host.home.glob(".trainrig/hosts/*/runs/*/attempt-1/end.json"))) == 5, 60)
     assert sorted(log.read_text().strip() for log in host.home.rglob("attempt-1/log")) == [
         *[str(SIZE)] * 4,
         "started",

@@ -59,6 +59,7 @@ def test_a_role_that_is_refused_is_told_its_policy(rig, spot):
     spot.assert_empty()
 
 
+@pytest.mark.chaos
 def test_saves_to_a_distant_bucket_bring_the_deadline_nearer(rig, spot):
     spot.cloud.create_bucket("results", region="ap-northeast-1")
     spot.inventory("alibaba", {"traffic_price": 1000}, storage=True, limits={"budget": 30, "lifetime": "9h"})

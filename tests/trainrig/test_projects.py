@@ -77,6 +77,7 @@ def init_without_tensorflow(rig):
     return said
 
 
+@pytest.mark.chaos
 def test_a_uv_package_runs_as_locked_and_an_edit_costs_no_install(rig):
     write_wheel(rig.project / "wheels", "locked", "1.0")
     sources = '    [tool.uv]\n    find-links = ["wheels"]\n    sources = {helper = {path = "libs/helper"}}\n'

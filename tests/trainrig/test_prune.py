@@ -149,6 +149,7 @@ def test_code_goes_only_if_git_holds_all_of_it(rig, project):
     assert all((run.files.private / "code").exists() for run in (failed, overlooked, dirty, beyond))
 
 
+@pytest.mark.chaos
 def test_own_machines_keep_a_log_and_a_snapshot_that_are_not_here(rig, servers):
     home = servers.add("lab").home
     rig.write("job.sh", JOB)

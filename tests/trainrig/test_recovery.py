@@ -81,6 +81,7 @@ def test_a_script_error_and_a_down_from_elsewhere_cause_no_relaunch(rig, spot):
     spot.assert_empty()
 
 
+@pytest.mark.chaos
 def test_train_reports_a_reclaim_and_rents_nothing(rig, spot):
     spot.inventory()
     rig("up", "--rehearse")

@@ -3,6 +3,7 @@
 import shutil
 
 import psutil
+import pytest
 
 from tests.support.rig import BIN
 
@@ -50,6 +51,7 @@ def test_a_push_during_set_up_does_not_change_the_code_of_a_run(rig):
     assert "[host-0] old" in training.ends().text
 
 
+@pytest.mark.chaos
 def test_a_silent_host_is_kept_although_the_runs_folder_is_gone(rig, spot):
     spot.inventory()
     rig("up", "--rehearse")

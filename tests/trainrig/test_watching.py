@@ -41,6 +41,7 @@ def test_status_shows_progress_gpus_the_safe_checkpoint_and_cost(rig, spot):
     assert "Nothing is up" in rig("status").text
 
 
+@pytest.mark.chaos
 def test_status_warns_when_a_checkpoint_cannot_be_copied_within_the_notice(rig, spot):
     spot.inventory("tpu")
     rig("up", "--rehearse")

@@ -27,6 +27,7 @@ def test_tuned_settings_are_used_by_train_and_a_profile_is_summarised(rig):
     assert "Top operations" in (rig.latest / "report.html").read_text()
 
 
+@pytest.mark.chaos
 def test_a_job_that_does_not_suit_a_tpu_is_refused_before_anything_is_rented(rig, spot):
     rig.share_installed_stacks()
     spot.inventory("tpu", stack={}, job={"command": [*MLP, "--batch-size", "100"]})

@@ -77,6 +77,7 @@ def test_accumulation_on_two_replicas(experiment):
 
 
 @pytest.mark.parametrize("mirrored", [False, True])
+@pytest.mark.chaos
 def test_fit_and_its_checkpoint(experiment, tmp_path, mirrored):
     ours, printed = experiment("fitted", {"swap": 1, "slowdown": 3}, tmp_path, mirrored)
     assert_same(ours, experiment("fitted", None, tmp_path, mirrored)[0])
