@@ -8,6 +8,8 @@ TAKES_DATA = {
     "launcher_speed": False,
     "launcher_scale": False,
     "grid_speed": False,
+    "grid_cost": False,
+    "transfers": False,
     "snapshot_cost": False,
     "large_save": False,
     "report_memory": False,

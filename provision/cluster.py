@@ -17,7 +17,7 @@ from trainrig.provision.offers import Offer
 from trainrig.provision.resources import Kind
 
 Phase = Literal["launching", "up", "going down"]
-EndReason = Literal["reclaimed", "gone", "moved", "failed", "down"]
+EndReason = Literal["reclaimed", "gone", "moved", "idle", "failed", "down"]
 PriceOf = Callable[[Offer], float | None]
 
 

@@ -348,6 +348,10 @@ class Process:
         yield 5
         return found
 
+    def _clearidle(self, _):
+        yield 1
+        return True
+
     def _teardown(self, _):
         while self.clock.time < self.cloud.down_until:
             yield self.cloud.down_until - self.clock.time

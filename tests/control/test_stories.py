@@ -152,8 +152,9 @@ def test_a_record_that_takes_no_writes_ends_the_run_and_its_machines():
 
 def test_a_grid_replaces_its_last_machine_although_another_was_removed():
     history = History(Case(machines=2, trials=3, work=1000))
-    history.at(1300, history.remove, 1).at(2000, history.reclaim, notice=False).play()
-    assert set(history.statuses()) == {"succeeded"} and history.ended_at < START + 2 * HOUR
+    history.at(1100, history.remove, 1).at(2000, history.reclaim, notice=False).play()
+    assert history.statuses() == ["succeeded", "lost", "succeeded"] and history.ended_at < START + 2 * HOUR
+    assert history.attempts("run-2") == ["reclaimed", "succeeded"]
 
 
 def test_a_grid_gives_up_a_machine_that_does_not_boot_and_goes_on():

@@ -118,6 +118,26 @@ def test_two_reclaims_and_a_killed_controller_end_every_trial_once(rig, spot, sw
 
 
 @pytest.mark.chaos
+@pytest.mark.parametrize("provider", ["aws", "alibaba"])
+def test_a_machine_goes_when_no_trial_is_left_for_it_unless_it_is_kept(rig, spot, sweep, provider):
+    spot.inventory(provider, {"count": 3})
+    running = sweep.start(3, "--keep")
+    sweep.running(3)
+    machines = [trial["attempts"][-1]["machines"][0] for trial in sweep.trials()]
+    sweep.open(2)
+    running.shows("[1/3]")
+    sweep.open(1)
+    running.shows("no trial is left")
+    eventually(lambda: len(spot.cloud.machines()) == 2)
+    assert [host.machine_id for host in rig.clusters()[0].hosts] == machines[1:]
+    assert sweep.trials()[0]["fetched"]
+    sweep.open(3)
+    running.ends(3)
+    rig("down", "--yes")
+    spot.assert_empty()
+
+
+@pytest.mark.chaos
 def test_a_grid_that_is_taken_down_resumes_on_new_machines(rig, spot, sweep):
     spot.inventory("tpu")
     sweep.open(1)

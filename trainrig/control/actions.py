@@ -186,6 +186,13 @@ class FetchRest(NamedTuple):
     """Those of the runs that the survey found, for the user to be told."""
 
 
+class ClearIdle(NamedTuple):
+    """Fetches what is left on a machine that a grid no longer needs. The result tells whether it may go."""
+
+    subject: str
+    """The rental's name."""
+
+
 class TearDown(NamedTuple):
     subject: None = None
 
@@ -266,6 +273,7 @@ Action = (
     | Settle
     | Survey
     | FetchRest
+    | ClearIdle
     | TearDown
     | Announce
     | Warn

@@ -12,7 +12,7 @@ from trainrig.control.messages import announce
 from trainrig.control.model import Spec, Status
 from trainrig.control.placement import usable_lanes
 from trainrig.control.rounds import abandon_round, advise, ask, has_prices, relaunch_limit
-from trainrig.control.work import Work, has_started_any, hosts_of, names_of, wants_machines
+from trainrig.control.work import Work, has_started_any, hosts_of, movable_trials, names_of, wants_machines
 from trainrig.provision.cluster import Cluster, Rental
 from trainrig.provision.errors import OverLimit
 
@@ -77,7 +77,8 @@ def _missing_places(spec: Spec, status: Status, cluster: Cluster, work: Work, no
     broken = {
         r.place for r in cluster.rentals if room and r.why_ended == "failed" and status.error(do.Boot, r.name)
     }
-    return [place for place in empty if place not in broken][: max(0, work.unfinished - room)]
+    waiting = len(work.todo) + len(movable_trials(spec, status, work))
+    return [place for place in empty if place not in broken][: max(0, min(waiting, work.unfinished - room))]
 
 
 def _reconsider(

@@ -9,12 +9,18 @@ from trainrig.cluster.connect import MachineLost
 from trainrig.control import actions as do
 from trainrig.control.actions import Action, Lane
 from trainrig.control.following import is_worth_waiting
-from trainrig.control.model import Past, Spec, Status, attempt_id, lane_of
-from trainrig.control.work import Work, has_started_any, hosts_of, wants_machines
+from trainrig.control.model import Past, Spec, Status, lane_of
+from trainrig.control.work import (
+    Work,
+    has_started_any,
+    hosts_of,
+    movable_trials,
+    queued_trials,
+    wants_machines,
+)
 from trainrig.provision.cluster import Rental
 from trainrig.provision.errors import is_retryable
 from trainrig.remote.errors import RemoteError, Unreachable
-from trainrig.results.record import RunRecord
 
 _CHANGING_MACHINES = (do.Survey, do.FetchRest, do.Retire, do.Delete, do.Price, do.Rent)
 
@@ -26,9 +32,7 @@ def start_attempts(
     if not wants_machines(spec, status, work):
         return
     yield from (do.Boot(rental.name) for rental in unbooted(spec, status, work))
-    queued = [
-        r for r in work.open if spec.is_grid and spec.runs.get(r.id) is not None and r.attempts[-1].waiting
-    ]
+    queued = queued_trials(spec, work)
     if not (work.todo or queued or spec.only_launches):
         return
     usable, failures = usable_lanes(spec, status, work, now)
@@ -54,7 +58,7 @@ def start_attempts(
         is_replacing = spec.rents and status.cluster and (status.cluster.spares or work.leaving)
         yield from _deal(status, work, ready, may_queue=not (unprepared or is_renting or is_replacing))
     else:
-        yield from _steal(spec, status, queued, ready, now)
+        yield from _steal(spec, status, work, ready, now)
 
 
 def unbooted(spec: Spec, status: Status, work: Work) -> list[Rental]:
@@ -166,23 +170,13 @@ def _deal(status: Status, work: Work, lanes: list[Lane], may_queue: bool) -> Ite
             yield do.Start(lane, record.id)
 
 
-def _steal(
-    spec: Spec, status: Status, queued: list[RunRecord], lanes: list[Lane], now: float
-) -> Iterator[Action]:
+def _steal(spec: Spec, status: Status, work: Work, lanes: list[Lane], now: float) -> Iterator[Action]:
     """A lane that has run dry takes the last trial of the longest queue."""
-    queues: dict[Lane, list[RunRecord]] = {lane: [] for lane in lanes}
-    for record in sorted(queued, key=lambda record: record.attempts[-1].started_at):
-        queues.get(lane_of(record), []).append(record)
-
-    def is_movable(record: RunRecord) -> bool:
-        """On several hosts, a trial could begin on some of them meanwhile."""
-        seen = status.reports.get((attempt_id(record), lane_of(record)[0]))
-        has_waited = now - record.attempts[-1].started_at >= spec.timing.copy
-        is_stopped = record.id in spec.stops or bool(seen and seen.reason)
-        return len(lane_of(record)) == 1 and record.status.is_active and has_waited and not is_stopped
-
-    movable = [[record for record in queue if is_movable(record)] for queue in queues.values()]
-    for lane in (lane for lane in lanes if not queues[lane] and spec.until == "ended"):
+    waiting = sorted(movable_trials(spec, status, work), key=lambda record: record.attempts[-1].started_at)
+    waited = [record for record in waiting if now - record.attempts[-1].started_at >= spec.timing.copy]
+    movable = [[record for record in waited if lane_of(record) == lane] for lane in lanes]
+    with_queue = set(map(lane_of, queued_trials(spec, work)))
+    for lane in (lane for lane in lanes if lane not in with_queue and spec.until == "ended"):
         last, longest = status.last(do.Start, lane), max(movable, key=len)
         if longest and (last is None or last.result or now - last.ended >= spec.timing.copy):
             record = longest.pop()

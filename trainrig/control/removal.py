@@ -8,7 +8,7 @@ from trainrig.control import actions as do
 from trainrig.control.actions import Action
 from trainrig.control.model import Spec, Status, attempt_id, lane_of
 from trainrig.control.placement import usable_lanes
-from trainrig.control.work import Work, hosts_of, names_of, used_machines, wants_machines
+from trainrig.control.work import Work, hosts_of, movable_trials, names_of, used_machines, wants_machines
 from trainrig.errors import unfetched_error
 from trainrig.provision.cluster import Cluster, EndReason, Rental
 from trainrig.results.outcome import RunOutcome
@@ -17,7 +17,7 @@ from trainrig.results.outcome import RunOutcome
 def retire_unused(
     spec: Spec, status: Status, cluster: Cluster, work: Work, may_replace: bool, now: float
 ) -> Iterator[Action]:
-    """Gives up machines that were rented in vain, and those that jobs have left."""
+    """Gives up machines that were rented in vain, those that jobs have left, and a grid's idle ones."""
     lost = [rental for rental in cluster.spares if rental.why_ended]
     if not wants_machines(spec, status, work) and (unused := (*cluster.spares, *cluster.launching)):
         yield do.Retire(names_of(*unused), "failed")
@@ -33,6 +33,9 @@ def retire_unused(
                 return
         why: EndReason = "reclaimed" if work.are_reclaimed else "moved"
         yield do.Retire(names_of(*work.leaving), why, status.forecast.progressed)
+    else:
+        for rental in _idle(spec, status, cluster, work, now):
+            yield from _release(spec, status, rental, now)
 
 
 def delete_retired(spec: Spec, status: Status, cluster: Cluster, now: float) -> Iterator[Action]:
@@ -65,6 +68,28 @@ def _broken(spec: Spec, status: Status, cluster: Cluster, work: Work, now: float
     if not (broken and spec.owns and usable_lanes(spec, status, work, now)[0]):
         return []
     return [rental for rental in broken if rental.machine_id not in used_machines(status)]
+
+
+def _idle(spec: Spec, status: Status, cluster: Cluster, work: Work, now: float) -> list[Rental]:
+    """Returns the machines that have no trial, while the grid goes on and no trial could come to them."""
+    if not (spec.owns and spec.is_grid and spec.until == "ended" and work.unfinished):
+        return []
+    is_falling_back = any(True for _ in status.in_progress(do.FallBack))
+    if work.todo or work.starting or work.leaving or is_falling_back or movable_trials(spec, status, work):
+        return []
+    failed = (r for r in status.runs.values() if spec.keeps_failed and r.status == "failed" and r.attempts)
+    kept = {machine for record in failed for machine in record.attempts[-1].machines}
+    rented = (r for r in cluster.serving if r.deadline and not r.why_ended and r.machine_id not in kept)
+    return [rental for rental in rented if not _is_in_use(status, cluster, work, [rental], now)]
+
+
+def _release(spec: Spec, status: Status, rental: Rental, now: float) -> Iterator[Action]:
+    """Gives up an idle machine just after it has been cleared. One that cannot be is tried again later."""
+    cleared, age = status.last(do.ClearIdle, rental.name), status.age(now, do.ClearIdle, rental.name)
+    if cleared and cleared.result and age <= spec.timing.tick:
+        yield do.Retire(names_of(rental), "idle")
+    elif not cleared or cleared.result or age >= spec.timing.poll:
+        yield do.ClearIdle(rental.name)
 
 
 def _is_in_use(status: Status, cluster: Cluster, work: Work, rentals: Sequence[Rental], now: float) -> bool:

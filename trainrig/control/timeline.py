@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from trainrig.context import Context
 from trainrig.control import actions as do
 from trainrig.control.model import Status
+from trainrig.control.work import VACATED
 from trainrig.inventories.durations import format_duration
 from trainrig.inventories.errors import TrainrigError
 from trainrig.provision import ledger
@@ -77,7 +78,7 @@ class Timeline:
     def before(self, action: do.Action, status: Status) -> None:
         if isinstance(action, do.Rent | do.Boot) and not (self._changeover or self._has_started):
             records = (record for record in status.runs.values() if record.started_under_claim)
-            if any(record.status in ("reclaimed", "moved") for record in records):
+            if any(record.status in VACATED for record in records):
                 self.begin_changeover("the relaunch")  # An earlier process saw the machines go.
         match action:
             case do.Vacate():

@@ -11,7 +11,8 @@ from trainrig.provision.cluster import Cluster, Rental
 from trainrig.results.record import RunRecord
 from trainrig.results.record import Status as RunStatus
 
-_VACATED = (RunStatus.RECLAIMED, RunStatus.MOVED, RunStatus.FAULTED)
+VACATED = (RunStatus.RECLAIMED, RunStatus.MOVED, RunStatus.FAULTED)
+"""How an attempt ends that had to leave its machine, and so goes on elsewhere."""
 _FINISHED = (RunStatus.SUCCEEDED, RunStatus.FAILED, RunStatus.STOPPED, RunStatus.UNSTARTED)
 
 
@@ -36,7 +37,7 @@ def sort_work(spec: Spec, status: Status) -> Work:
     vacated = dict(status.vacating)
     for record in (record for record in status.runs.values() if record.id not in starting):
         first, is_stopped = spec.runs.get(record.id), record.id in spec.stops
-        if first is not None and len(record.attempts) > first and record.status in _VACATED:
+        if first is not None and len(record.attempts) > first and record.status in VACATED:
             vacated.update(dict.fromkeys(lane_of(record), record.status))
         if _is_open(spec, status, record):
             followed.append(record)
@@ -56,6 +57,25 @@ def sort_work(spec: Spec, status: Status) -> Work:
 
 def wants_machines(spec: Spec, status: Status, work: Work) -> bool:
     return work.unfinished > 0 or (spec.only_launches and not status.has_given_up)
+
+
+def movable_trials(spec: Spec, status: Status, work: Work) -> list[RunRecord]:
+    """Returns the queued trials that another host could take.
+
+    One on several hosts is left out, because it could begin on some of them meanwhile.
+    """
+
+    def is_movable(record: RunRecord) -> bool:
+        seen = status.reports.get((attempt_id(record), lane_of(record)[0]))
+        is_stopped = record.id in spec.stops or bool(seen and seen.reason)
+        return len(lane_of(record)) == 1 and record.status.is_active and not is_stopped
+
+    return list(filter(is_movable, queued_trials(spec, work)))
+
+
+def queued_trials(spec: Spec, work: Work) -> list[RunRecord]:
+    own = (record for record in work.open if spec.is_grid and spec.runs.get(record.id) is not None)
+    return [record for record in own if record.attempts[-1].waiting]
 
 
 def has_started_any(spec: Spec, status: Status) -> bool:
@@ -106,7 +126,7 @@ def _needs_attempt(spec: Spec, status: Status, record: RunRecord, first: int) ->
     if record.status is RunStatus.UNSTARTED:
         # If a host took the job and has no trace of it, another try would fare no better.
         return attempt_id(record) not in status.started
-    return spec.rents and (record.status in _VACATED or record.is_falling_back)
+    return spec.rents and (record.status in VACATED or record.is_falling_back)
 
 
 def _expired_spares(status: Status, cluster: Cluster) -> list[Rental]:

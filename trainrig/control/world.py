@@ -22,6 +22,7 @@ from trainrig.control.forecast import Forecaster
 from trainrig.control.model import Done, Fact, Failed, Spec, Status
 from trainrig.control.starting_work import StartingWork
 from trainrig.control.timeline import Timeline
+from trainrig.control.work import VACATED
 from trainrig.events import Event, ReclaimNoticed, TrialEnded
 from trainrig.inventories.errors import TrainrigError
 from trainrig.jobs.grid import Trial
@@ -166,7 +167,7 @@ class RealWorld:
                 return self._cloud.set_deadline(action)
             case do.Settle():
                 return self._cloud.settle(action)
-            case do.Survey() | do.FetchRest() | do.TearDown():
+            case do.Survey() | do.FetchRest() | do.ClearIdle() | do.TearDown():
                 return self._clear_out(action)
             case do.Announce(decision, because):
                 return self._announce(decision, because)
@@ -220,9 +221,9 @@ class RealWorld:
                         f"The bucket lacks some results on {host[0]}. `trainrig down` fetches them."
                     )
 
-    def _clear_out(self, action: do.Survey | do.FetchRest | do.TearDown) -> Any:
+    def _clear_out(self, action: do.Survey | do.FetchRest | do.ClearIdle | do.TearDown) -> Any:
         from trainrig.cluster.teardown import delete_cluster
-        from trainrig.jobs.fetch import fetch_rest, survey
+        from trainrig.jobs.fetch import clear_idle, fetch_rest, survey
 
         cluster, context = self._status.cluster, self._context
         assert cluster
@@ -233,6 +234,8 @@ class RealWorld:
             return delete_cluster(context, cluster, self._job.empty_bucket, self._job.waits_for_cloud)
         if isinstance(action, do.FetchRest):
             return fetch_rest(context, cluster, action.subject, action.outcomes)
+        if isinstance(action, do.ClearIdle):
+            return clear_idle(context, cluster, action.subject, self._spec.runs)
         discards = self._spec.leftovers == "discard"
         return survey(context, cluster, action.subject, self._spec.runs, discards, self._job.stops_controller)
 
@@ -248,8 +251,10 @@ class RealWorld:
             case Done(do.Finish((run, _), outcome)) if spec.is_grid and not outcome.status.is_active:
                 records = self._status.runs.values()
                 self._ended |= {r.id for r in records if not (r.status.is_active or r.awaits_attempt)}
-                self._ended |= set() if outcome.status in ("reclaimed", "moved", "unstarted") else {run}
+                self._ended |= set() if outcome.status in (*VACATED, "unstarted") else {run}
                 context.emit(TrialEnded(run_folder(context.project, run), len(self._ended), len(spec.runs)))
+            case Done(do.Retire(_, "idle")):
+                context.note("Releasing a machine, because no trial is left for it")
             case Done(do.Watch(host)):
                 self._warned.discard(host)
             case Failed(do.Watch() | do.Fetch(), MachineLost() as error) if error.message not in self._warned:

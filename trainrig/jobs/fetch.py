@@ -43,11 +43,10 @@ def survey(
 
     Returns the runs to fetch besides the `known` ones, and whether each was stopped.
     """
-    hosts = {(host.name, host.machine_id) for host in _machines(context, cluster, names).hosts}
+    hosts = _host_ids(context, cluster, names)
 
     def is_unfetched(record: RunRecord) -> bool:
-        is_here = record.cluster_id == cluster.id and (not names or _has_hosts(record, hosts))
-        return is_here and not record.fetched
+        return _is_unfetched(record, cluster) and (not names or _has_hosts(record, hosts))
 
     def confirm(found: list[tuple[Session, JobStatus]]) -> dict[Session, dict[str, int]]:
         attempts = _confirm_stop(group, cluster, found)
@@ -55,10 +54,7 @@ def survey(
             _call_off_controllers(cluster)
         return attempts
 
-    started = runs_started_on(cluster).difference(known) if cluster.phase == "up" else ()
-    # A run whose record is missing counts: only the hosts can say.
-    records = [run_folder(cluster.project, run_id).try_read() for run_id in started]
-    if not any(record is None or (is_unfetched(record) and _has_hosts(record, hosts)) for record in records):
+    if not (records := _other_runs(cluster, hosts, known)):
         if stops_controller:
             _call_off_controllers(cluster)
         return {}
@@ -103,6 +99,31 @@ def fetch_rest(
         with ConnectionGroup(context, _machines(context, ledger.reload(cluster) or cluster, names)) as group:
             for session in (session for session in group.sessions if session.host.name in logins):
                 _fetch_login_files(group, session, cluster, logins[session.host.name])
+
+
+def clear_idle(context: Context, cluster: Cluster, name: str, known: Collection[str]) -> bool:
+    """Fetches what is left on a machine, and returns True, unless a run besides the `known` ones needs it."""
+    if _other_runs(cluster, _host_ids(context, cluster, [name]), known):
+        return False
+    fetch_rest(context, cluster, [name], {})
+    return True
+
+
+def _other_runs(
+    cluster: Cluster, hosts: Collection[tuple[str, str | None]], known: Collection[str]
+) -> list[RunRecord | None]:
+    """Returns the runs that may have results on these hosts. None stands for one whose record is missing."""
+    started = runs_started_on(cluster).difference(known) if cluster.phase == "up" else ()
+    records = (run_folder(cluster.project, run_id).try_read() for run_id in started)
+    return [r for r in records if r is None or (_is_unfetched(r, cluster) and _has_hosts(r, hosts))]
+
+
+def _is_unfetched(record: RunRecord, cluster: Cluster) -> bool:
+    return record.cluster_id == cluster.id and not record.fetched
+
+
+def _host_ids(context: Context, cluster: Cluster, names: Collection[str]) -> set[tuple[str, str | None]]:
+    return {(host.name, host.machine_id) for host in _machines(context, cluster, names).hosts}
 
 
 def _machines(context: Context, cluster: Cluster, names: Collection[str]) -> TargetHosts:
