@@ -10,7 +10,6 @@ from trainrig.provision.cluster import stop_margin
 from trainrig.provision.offers import Offer
 
 START = 1_000_000.0
-SAVE_SECONDS = 20
 NOTICE_SECONDS = 120
 RELEASE_SECONDS = 60
 
@@ -44,14 +43,27 @@ class Job:
     work: float
     done_before: float
     fails: bool
+    saves_every: float
+    save_seconds: float
+    """How long it takes to save when it is stopped. It does no work meanwhile."""
     began: float | None = None
+    stopped: float | None = None
     ended: float | None = None
     reason: str | None = None
     exit_code: int | None = None
     is_fetched: bool = False
 
     def done(self, now):
-        return min(self.work, self.done_before + (self.ended or now) - (self.began or self.ended or now))
+        until = self.stopped or self.ended or now
+        return min(self.work, self.done_before + until - (self.began or until))
+
+    def saved(self, now):
+        done = self.done(now)
+        return (
+            done
+            if self.ended or not self.saves_every
+            else done - (done - self.done_before) % self.saves_every
+        )
 
 
 @dataclass
@@ -102,8 +114,8 @@ class Machine:
 
     def stop(self, job, reason):
         if job.ended is None and job.reason is None and self.end is None:
-            job.reason = reason
-            self.clock.after(SAVE_SECONDS if job.began else 0, lambda: self._end(job, 143))
+            job.reason, job.stopped = reason, self.clock.time
+            self.clock.after(job.save_seconds if job.began else 0, lambda: self._end(job, 143))
             self.tell_watchers()
 
     def stop_all(self, reason):
@@ -140,6 +152,8 @@ class Cloud:
         self.machines = {}
         self.dry_until = {}
         """By zone, when spot comes back."""
+        self.price_changes = {}
+        """By zone, the times at which the spot price changes, each with the new price, in order."""
         self.down_until = 0
         """When the API answers again."""
 
@@ -148,6 +162,12 @@ class Cloud:
 
     def has_capacity(self, offer):
         return offer.market == "on-demand" or self.dry_until.get(offer.zone, 0) <= self.clock.time
+
+    def price_history(self, offer):
+        return [(0, offer.price), *self.price_changes.get(offer.zone if offer.market == "spot" else None, ())]
+
+    def price(self, offer):
+        return next(price for at, price in reversed(self.price_history(offer)) if at <= self.clock.time)
 
     def create(self, rental):
         assert rental.name not in self.machines, "a machine was created twice"
@@ -185,7 +205,10 @@ class Cloud:
         """What has been charged. With `unattended`, machines also run to their end at the ceiling."""
         now, total = self.clock.time, 0
         for machine in self.machines.values():
-            total += (min(machine.end or math.inf, now) - machine.start) * machine.offer.price
+            until = min(machine.end or math.inf, now)
+            for at, price in reversed(self.price_history(machine.offer)):
+                if (since := max(at, machine.start)) < until:
+                    total, until = total + (until - since) * price, since
             if unattended and machine.end is None:
                 total += max(0, min(machine.deadline, machine.reclaim_at) - now) * machine.offer.ceiling
         return total / 3600

@@ -13,7 +13,7 @@ from tests.control.process import Process
 from trainrig.cluster.outlook import Forecast
 from trainrig.control import actions as do
 from trainrig.control.deadlines import extended_deadline
-from trainrig.control.model import Spec, Timing
+from trainrig.control.model import Spec, Timing, attempt_id
 from trainrig.inventories.errors import TrainrigError
 from trainrig.inventories.schema import Inventory
 from trainrig.provision import facts
@@ -49,6 +49,12 @@ class Case:
     """A rented controller takes over once the job has started."""
     has_bucket: bool = False
     """Then a job's end is in the bucket at once, and machines end themselves."""
+    saves_every: float = 0
+    """With none, all that the job has done is saved at once."""
+    save_seconds: float = 20
+    set_up: float = 120
+    latency: float = 1
+    """It scales the time of all other steps: calls to the cloud, a boot, a fetch."""
 
 
 @cache
@@ -95,6 +101,8 @@ class Disk:
 
 
 class History:
+    timing = TIMING
+
     def __init__(self, case, seed=0):
         self.case, self.chance, self.clock = case, random.Random(seed), Clock()
         self.offers = (*SPOT, ON_DEMAND) if case.fallback or case.finish_within else SPOT
@@ -139,7 +147,9 @@ class History:
         """Starts the `run` command, which releases its cluster when its loop has ended."""
         case = self.case
         spec = Spec(dict.fromkeys(self.disk.runs, 0), rents=True, owns=True, fetches_running=False)
-        spec = replace(spec, is_grid=bool(case.trials), one_machine_each=bool(case.trials), timing=TIMING)
+        spec = replace(
+            spec, is_grid=bool(case.trials), one_machine_each=bool(case.trials), timing=self.timing
+        )
         spec = replace(spec, notifies=case.notifies)
         spec = replace(spec, waits_until=START + case.lifetime)
         if case.detaches and not self.copy:
@@ -213,6 +223,11 @@ class History:
     def shortage(self, seconds, zones="ab"):
         self.cloud.dry_until |= dict.fromkeys(zones, self.clock.time + seconds)
 
+    def reprice(self, zone, price):
+        changes = self.cloud.price_changes.setdefault(zone, [])
+        changes += [] if changes else [(0, next(offer.price for offer in self.offers if offer.zone == zone))]
+        changes.append((self.clock.time, price))
+
     def outage(self, seconds):
         self.cloud.down_until = self.clock.time + seconds
 
@@ -238,10 +253,19 @@ class History:
         return [action for _, action in self.log if isinstance(action, kind)]
 
     def forecast(self):
-        left = [self.case.work - self.disk.done[r.id] for r in self.disk.runs.values() if not _is_finished(r)]
+        left = [self.case.work - self._done(r) for r in self.disk.runs.values() if not _is_finished(r)]
         at_once = self.case.machines if self.case.trials else 1
         seconds = max([sum(left) / at_once, *left]) if self.knows_work else None
         return Forecast(seconds, resumes=True, has_stepped=True, progressed=self.progresses)
+
+    def _done(self, record):
+        """A running job reports its progress, saved or not."""
+        machine = record.status is Status.RUNNING and self.cloud.machines[record.attempts[-1].machines[0]]
+        job = machine and machine.jobs.get(attempt_id(record))
+        return job.done(machine.end or self.clock.time) if job else self.disk.done[record.id]
+
+    def after_start(self, machine):
+        pass
 
     def is_down(self, process):
         return process in self._downs

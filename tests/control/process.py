@@ -14,6 +14,7 @@ from trainrig.control.work import names_of
 from trainrig.inventories.errors import TrainrigError
 from trainrig.inventories.vocabulary import Host
 from trainrig.provision import errors, facts
+from trainrig.provision.charges import average_price, is_unsettled
 from trainrig.provision.cluster import Intent
 from trainrig.remote.errors import Unreachable
 from trainrig.results import state
@@ -32,7 +33,7 @@ class Process:
         self.clock, self.cloud, self.disk = history.clock, history.cloud, history.disk
         self.status, self.is_alive, self.asleep_until = Status(), True, 0
         self._inbox, self._turn_at = [], None
-        self._schedule_turn(self.clock.time)
+        self.schedule_turn(self.clock.time)
 
     def read(self, status, _facts):
         disk = self.disk
@@ -61,7 +62,7 @@ class Process:
 
         self.clock.after(seconds, unless_dead)
 
-    def _schedule_turn(self, time):
+    def schedule_turn(self, time):
         if self._turn_at is None or time < self._turn_at:
             self._turn_at = time
             self._later(time - self.clock.time, lambda: self._turn_at == time and self._turn())
@@ -72,7 +73,7 @@ class Process:
             self.is_alive = False
             self._on_exit(self.status)
         else:
-            self._schedule_turn(until)
+            self.schedule_turn(until)
 
     def _advance(self, action, worker):
         try:
@@ -85,13 +86,24 @@ class Process:
             if callable(pause):
                 pause(lambda: self._later(0, lambda: self._advance(action, worker)))
             else:
-                self._later(pause, lambda: self._advance(action, worker))
+                self._later(pause * self.history.case.latency, lambda: self._advance(action, worker))
         if not isinstance(action, _ONLY_LOOK):
             self.history.after_step(self)
 
     def _report(self, fact):
         self._inbox.append(fact)
-        self._schedule_turn(self.clock.time)
+        self.schedule_turn(self.clock.time)
+
+    def _news(self, machines, seconds):
+        """A worker yields this to wait until one of the machines has news, or the seconds are over."""
+
+        def wait(go_on):
+            calls = [go_on]
+            self.clock.after(seconds, once := lambda: calls and calls.pop()())
+            for machine in machines:
+                machine.watchers.append(once)
+
+        return wait
 
     def _api(self):
         yield 1
@@ -125,12 +137,16 @@ class Process:
     def _settle(self, _):
         yield from self._api()
         for rental in self.disk.live().rentals:
-            until = min(rental.bills_until, self.clock.time)
-            self.disk.record(facts.Settled(rental.name, rental.offer.price, until))
+            if is_unsettled(rental, self.clock.time):
+                until, prices = (
+                    min(rental.bills_until, self.clock.time),
+                    self.cloud.price_history(rental.offer),
+                )
+                self.disk.record(facts.Settled(rental.name, average_price(prices, rental, until), until))
 
     def _price(self, _):
         yield from self._api()
-        return self.history.offers
+        return tuple(replace(offer, price=self.cloud.price(offer)) for offer in self.history.offers)
 
     def _rent(self, action):
         names = names_of(*action.rentals)
@@ -202,7 +218,10 @@ class Process:
         self.disk.record(facts.DeadlineMoved(names, action.deadline))
 
     def _prepare(self, action):
-        yield 120
+        ready_at = self.clock.time + self.history.case.set_up
+        machines = [self.cloud.machines[name] for lane in action.subject for _, name in lane]
+        while self.clock.time < ready_at - 1e-6 and not any(machine.end for machine in machines):
+            yield self._news(machines, ready_at - self.clock.time)
         room = []
         for lane in action.subject:
             machines = []
@@ -229,8 +248,10 @@ class Process:
                 yield 0
                 machine = yield from self._ssh(host)
                 self.history.check_start(run, number)
-                work, fails = self.history.case.work, run in self.history.failing
-                machine.submit(Job(run, number, work, disk.done[run], fails))
+                case, fails = self.history.case, run in self.history.failing
+                machine.submit(
+                    Job(run, number, case.work, disk.done[run], fails, case.saves_every, case.save_seconds)
+                )
         except TrainrigError:
             for machine in map(self.cloud.machines.get, machines):
                 if (job := machine.jobs.get((run, number))) and self.clock.time >= machine.silent_until:
@@ -238,6 +259,7 @@ class Process:
             with disk.edit(run) as record:
                 state.abort(record)
             raise
+        self.history.after_start(machine)
         return number
 
     def _withdraw(self, host, run):
@@ -256,13 +278,8 @@ class Process:
         def look():
             return {attempt_id(r): self._look(machine, r, seen) for r, seen in action.attempts}
 
-        def wait_for_news(go_on):
-            calls = [go_on]
-            machine.watchers.append(once := lambda: calls and calls.pop()())
-            self.clock.after(self.spec.timing.poll, once)
-
         if action.wait and list(look().values()) == [seen for _, seen in action.attempts]:
-            yield wait_for_news
+            yield self._news([machine], self.spec.timing.poll)
         yield 0.5
         yield from self._ssh(action.subject)
         return look()
@@ -284,10 +301,11 @@ class Process:
     def _copy(self, action):
         yield 2
         machine = yield from self._ssh(action.subject)
-        self._bring_home(machine.jobs[attempt_id(action.record)])
+        self._bring_home(machine, machine.jobs[attempt_id(action.record)])
 
-    def _bring_home(self, job):
-        self.disk.done[job.run] = max(self.disk.done[job.run], min(job.done(self.clock.time), job.work - 1))
+    def _bring_home(self, machine, job):
+        saved = job.saved(machine.end or self.clock.time)
+        self.disk.done[job.run] = max(self.disk.done[job.run], min(saved, job.work - 1))
 
     def _stop(self, action):
         yield 0.5
@@ -298,22 +316,22 @@ class Process:
     def _fetch(self, action):
         attempt, host = action.subject
         yield 10
-        job = (yield from self._ssh(host)).jobs[attempt]
+        machine = yield from self._ssh(host)
+        job = machine.jobs[attempt]
         if job.run in self.history.unsaveable:
             raise TrainrigError("A result cannot be read.")
-        self._bring_home(job)
+        self._bring_home(machine, job)
         job.is_fetched = job.is_fetched or action.seen.state == "ended"
 
     def _readbucket(self, action):
         yield 10
         found, lane = {}, lane_of(action.record)
         for rank, seen in action.silent:
-            if (
-                (job := self.cloud.machines[lane[rank][1]].jobs.get(action.subject))
-                and job.began
-                and job.ended
-            ):
-                self._bring_home(job)
+            machine = self.cloud.machines[lane[rank][1]]
+            if not ((job := machine.jobs.get(action.subject)) and job.began):
+                continue
+            self._bring_home(machine, job)
+            if job.ended:
                 job.is_fetched, end = True, ("ended", job.exit_code, job.reason, job.ended, seen.machine)
                 outcome = HostOutcome(seen.host, *end, fetched=True, unreachable=seen.unreachable)
                 found[action.subject, lane[rank]] = outcome
