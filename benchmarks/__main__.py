@@ -13,6 +13,7 @@ TAKES_DATA = {
     "snapshot_cost": False,
     "large_save": False,
     "report_memory": False,
+    "changeover": False,
     "spot_replay": False,
     "past_runs": False,
     "trainer_speed": True,
