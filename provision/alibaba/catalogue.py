@@ -52,6 +52,9 @@ TYPES = {
     for size, (gpus, vcpus) in sizes.items()
 }
 _FAMILY = f"acs:ubuntu_{UBUNTU.replace('.', '_')}_x64"
+_WITH_DRIVER = f"ubuntu_{UBUNTU.replace('.', '_')}_x64_100G_with_gpu_driver_and_cuda_alibase_"
+# That image's driver is known to run these families' cards, the T4 and the A10.
+_TAKE_ITS_DRIVER = ("ecs.gn6i-", "ecs.gn7i-")
 # Families that draw on another's GPU quota.
 _QUOTA_GROUPS = {
     "gn5i": "gn5",
@@ -77,7 +80,7 @@ def offers(api: Api, region: str, machines: Machines, note: Report, for_controll
     if machines.subnet:
         zones = (user_switch(api, region, machines.subnet)["ZoneId"],)
     types = dict.fromkeys(machines.type, _Type(None, 0)) if for_controller else _known_types(api, region)
-    image = machines.image or find_image(api, region)
+    image = machines.image or _plain_image(api, region)
     found: list[Offer] = []
     for name in _wanted_types(types, machines, note):
         family = re.split(r"[.-]", name)[1].removeprefix("ebm").removeprefix("scc")
@@ -141,7 +144,22 @@ def user_switch(api: Api, region: str, switch: str) -> Json:
     return found[0]
 
 
-def find_image(api: Api, region: str) -> str:
+def find_image(api: Api, offer: Offer, disk_gb: int) -> str:
+    """Alibaba's Ubuntu with NVIDIA's driver if it suits the type and the disk, and else the plain one."""
+    fitting: list[str] = []
+    if offer.instance_type.startswith(_TAKE_ITS_DRIVER):
+        wanted = {"ImageOwnerAlias": "system", "OSType": "linux", "InstanceType": offer.instance_type}
+        with suppress(Denied):
+            fitting = [
+                image["ImageId"]
+                for image in api.by_page(offer.region, "ecs:DescribeImages", "Image", **wanted)
+                if image["ImageId"].startswith(_WITH_DRIVER) and image["Size"] <= disk_gb
+            ]
+    # The ids end in their dates.
+    return max(fitting, default=None) or _plain_image(api, offer.region)
+
+
+def _plain_image(api: Api, region: str) -> str:
     image = api.call(region, "ecs:DescribeImageFromFamily", ImageFamily=_FAMILY).get("Image") or {}
     if not image.get("ImageId"):
         raise Refused(

@@ -104,9 +104,8 @@ class Alibaba(Cloud):
 
     def prepare(self, request: LaunchRequest) -> Placement:
         switch, groups = network.place(self._api, request, self._machines)
-        return Placement(
-            request.image or catalogue.find_image(self._api, request.offer.region), switch, groups
-        )
+        image = request.image or catalogue.find_image(self._api, request.offer, self._machines.disk_gb)
+        return Placement(image, switch, groups)
 
     def start(self, request: LaunchRequest, placement: Placement, name: str, user_data: str) -> None:
         def run() -> str:

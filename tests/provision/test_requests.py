@@ -32,6 +32,21 @@ def request(cloud):
     return launches(cloud)[-1].parameters
 
 
+@pytest.mark.parametrize(
+    ("machines", "image"),
+    [
+        ({"type": "gn6i-c4g1.xlarge"}, "100G_with_gpu_driver_and_cuda_alibase_20260520"),
+        ({"type": "gn7i-c8g1.2xlarge"}, "100G_with_gpu_driver_and_cuda_alibase_20260520"),
+        ({"type": "gn6v-c8g1.2xlarge"}, "20G_alibase_20260101"),
+        ({"type": "gn6i-c4g1.xlarge", "disk_gb": 99}, "20G_alibase_20260101"),
+        ({"type": "gn6i-c4g1.xlarge", "regions": ["ap-northeast-1"]}, "20G_alibase_20260101"),
+    ],
+)
+def test_alibabas_image_with_a_driver_is_used_where_it_fits_card_disk_and_region(cloud, machines, image):
+    up("alibaba", **machines)
+    assert request(cloud)["ImageId"] == f"ubuntu_22_04_x64_{image}.vhd"
+
+
 def test_an_aws_instance_is_one_time_spot_and_locked_down(cloud):
     up("aws", max_price=0.3, disk_gb=80)
     expected = {

@@ -12,7 +12,13 @@ from trainrig.provision.rehearsal.vocabulary import Call, Json
 from trainrig.provision.rehearsal.wire import Rejection
 
 REGIONS = ("ap-southeast-1", "ap-northeast-1", "eu-central-1", "cn-hangzhou")
-PUBLIC_IMAGES = {f"acs:ubuntu_{r}_04_x64": f"ubuntu_{r}_04_x64_20G_alibase_20260101.vhd" for r in (22, 24)}
+_IMAGE_FAMILIES = {f"acs:ubuntu_{r}_04_x64": f"ubuntu_{r}_04_x64_20G_alibase_20260101.vhd" for r in (22, 24)}
+PUBLIC_IMAGES = dict.fromkeys(_IMAGE_FAMILIES.values(), 20) | {
+    f"ubuntu_{release}_04_x64_100G_with_gpu_driver_and_cuda_alibase_{date}.vhd": 100
+    for release in (22, 24)
+    for date in (20260520, 20260101)
+}
+"""Each with its size in GiB."""
 _GN5_REGION = "ap-northeast-1"
 _ANY_DISK = ("cloud_efficiency", "cloud_ssd", "cloud_essd")
 # Each family's card, price for one GPU, system disks and quota group.
@@ -170,8 +176,21 @@ def describe_account_attributes(store: Store, call: Call) -> Json:
     return {"AccountAttributeItems": {"AccountAttributeItem": listed}}
 
 
+def public_images(call: Call) -> Json:
+    """One region lacks those with a driver. Any image boots on any type, whether or not its driver fits."""
+    has_driver = call.region != _GN5_REGION
+    images = [
+        {"ImageId": name, "ImageOwnerAlias": "system", "Size": size, "Status": "Available"}
+        for name, size in PUBLIC_IMAGES.items()
+        if has_driver or "gpu_driver" not in name
+    ]
+    size = int(call.parameters.get("PageSize", 10))
+    start = (int(call.parameters.get("PageNumber", 1)) - 1) * size
+    return {"Images": {"Image": images[start : start + size]}, "TotalCount": len(images)}
+
+
 def describe_image_from_family(store: Store, call: Call) -> Json:
-    image = PUBLIC_IMAGES.get(need(call, "ImageFamily"))
+    image = _IMAGE_FAMILIES.get(need(call, "ImageFamily"))
     return {"Image": {"ImageId": image}} if image else {}
 
 

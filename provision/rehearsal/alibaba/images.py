@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from dataclasses import replace
 
+from trainrig.provision.rehearsal.alibaba.catalogue import public_images
 from trainrig.provision.rehearsal.alibaba.store import Store, need, new_tags, values
 from trainrig.provision.rehearsal.vocabulary import Call, Json
 from trainrig.provision.rehearsal.wire import Rejection
@@ -24,6 +25,8 @@ def create_image(store: Store, call: Call) -> Json:
 
 
 def describe_images(store: Store, call: Call) -> Json:
+    if call.parameters.get("ImageOwnerAlias") == "system":
+        return public_images(call)
     body = store.listing("Image", call)
     statuses = call.parameters.get("Status", "Available").split(",")
     page = body["Images"]["Image"]

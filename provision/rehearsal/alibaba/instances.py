@@ -149,9 +149,10 @@ def _groups(store: Store, call: Call, switch: Item) -> list[str]:
 
 def _check_machine(store: Store, call: Call, zone: str) -> None:
     parameters, machine_type = call.parameters, call.parameters["InstanceType"]
-    if need(call, "ImageId") not in catalogue.PUBLIC_IMAGES.values() and store.get("Image", call).fields.get(
+    size = catalogue.PUBLIC_IMAGES.get(need(call, "ImageId")) or store.get("Image", call).fields.get(
         "Size", 0
-    ) > int(parameters.get("SystemDisk.Size", 40)):
+    )
+    if size > int(parameters.get("SystemDisk.Size", 40)):
         raise Rejection(400, "InvalidSystemDiskSize.LessThanImageSize", "The disk is smaller than the image.")
     if zone not in catalogue.stocked_zones(call.region, machine_type):
         raise Rejection(403, "OperationDenied.NoStock", "The resource is out of stock in the specified zone.")
