@@ -21,6 +21,11 @@ from trainrig.provision.removal import remove
 from trainrig.provision.resources import IMAGE_TAG, OWNER_TAG, STACK_TAG, Resource
 from trainrig.provision.timeouts import in_each_region
 
+_MAY_BE_SLOWER = (
+    "A machine fetches each block of a baked image when it first reads it, so it may start later than with a "
+    "fresh install."
+)
+
 
 @dataclass(frozen=True)
 class Image:
@@ -33,6 +38,16 @@ class Image:
     snapshots: tuple[str, ...]
     disk_gb: int = 0
     """The smallest disk that it fits."""
+
+
+def drawback(cluster: Cluster) -> str | None:
+    """Returns what the user should know before choosing to save an image, if anything."""
+    if not connect_to(cluster).provider.traits.loads_images_lazily:
+        return None
+    return (
+        f"{_MAY_BE_SLOWER}\nAn image pays where set-up installs a driver, compiles or runs long "
+        "lines of yours, and seldom where it only downloads wheels."
+    )
 
 
 def bake(cluster: Cluster, fingerprint: str, report: Report) -> Image:
@@ -103,6 +118,8 @@ def baked_image(
             report(f"Not using the baked image {image.id}, which needs a disk of {image.disk_gb} GB")
         elif image.ready:
             report(f"Using the baked image {image.id}")
+            if client.provider.traits.loads_images_lazily:
+                report(f"{_MAY_BE_SLOWER} If it does, run `trainrig bake --delete {image.id}`.")
             return image.id
     return None
 

@@ -45,6 +45,8 @@ class Traits:
     """The cloud holds deadlines only at multiples of this many seconds."""
     ignores_power_button: bool = False
     """The reclaim notice comes with a press of the button, and the host must stay up to save."""
+    loads_images_lazily: bool = False
+    """A new disk fetches each block of its image at the first read, which is slow."""
 
 
 @dataclass(frozen=True)

@@ -50,7 +50,7 @@ _ALWAYS_ENABLED = re.compile(
 
 
 class Aws(Cloud):
-    traits = Traits(user="ubuntu", takes_bids=True, presets_host_key=True)
+    traits = Traits(user="ubuntu", takes_bids=True, presets_host_key=True, loads_images_lazily=True)
 
     def __init__(self, inventory: Inventory, access: Access) -> None:
         refuse_keys(inventory, "preemptible", "queued")

@@ -11,7 +11,7 @@ from tests.provision.steps import (
     quiet,
     up,
 )
-from trainrig.provision.baking import bake, delete_image, list_images
+from trainrig.provision.baking import bake, delete_image, drawback, list_images
 from trainrig.provision.errors import ProvisionError, Remains
 from trainrig.provision.teardown import teardown
 
@@ -22,9 +22,9 @@ def images_of(provider):
     return list_images(inventory(provider), rehearse=True, everywhere=False)
 
 
-def launch_with_stack(provider, stack):
+def launch_with_stack(provider, stack, report=quiet):
     with launching_with(fingerprint=lambda offer: stack):
-        return launch(planned(provider, name=stack))
+        return launch(planned(provider, name=stack), report)
 
 
 @on_bakers
@@ -59,6 +59,17 @@ def test_images_are_personal_and_a_stranded_snapshot_is_still_shown(cloud, provi
     assert (stranded.ready, stranded.snapshots) == (False, image.snapshots)
     delete_image(inventory(provider), stranded, quiet, rehearse=True)
     assert not {"image", "snapshot"} & {held.kind for held in cloud.resources()}
+
+
+@on_bakers
+def test_on_aws_baking_and_launching_both_say_that_an_image_may_be_slower(cloud, provider):
+    cluster, said = up(provider), []
+    assert ("later than with a fresh install" in (drawback(cluster) or "")) == (provider == "aws")
+    image = bake(cluster, "abc123", quiet)
+    launch_with_stack(provider, "abc123", said.append)
+    assert (f"bake --delete {image.id}" in "".join(said)) == (provider == "aws")
+    # It would bill outside the budget.
+    assert not any("VolumeInitializationRate" in name for name in launches(cloud)[-1].parameters)
 
 
 def test_a_tpu_cannot_be_baked(cloud):
