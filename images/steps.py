@@ -9,7 +9,7 @@ from functools import cache
 from trainrig.images import identity, matrix
 from trainrig.images.locks import read_lock
 from trainrig.images.rendering import Verbatim, render
-from trainrig.images.requirements import PYPI_VARIABLE, TENSORFLOW_PACKAGES, uses_project_files
+from trainrig.images.requirements import PYPI_VARIABLE, TENSORFLOW_PACKAGES, rewrite, uses_project_files
 from trainrig.images.selection import Selection
 from trainrig.images.uv_inputs import uv_inputs
 from trainrig.inventories.schema import Mirrors
@@ -24,6 +24,11 @@ def _lock(name: str) -> Verbatim:
     return Verbatim("\n".join(read_lock(name)))
 
 
+def _resolved(selection: Selection) -> str:
+    """The folder in the cache that records what the requirements resolved to."""
+    return f"resolved/{identity.environment_key(selection)}"
+
+
 def _values(selection: Selection) -> dict[str, object]:
     """What every template may use."""
     return {
@@ -35,6 +40,8 @@ def _values(selection: Selection) -> dict[str, object]:
         "storage_key": identity.storage_key(selection),
         "driver_question": DRIVER_QUESTION,
         "lock": _lock,
+        "resolved": _resolved(selection),
+        "pypi_variable": PYPI_VARIABLE,
     }
 
 
@@ -45,8 +52,11 @@ def render_activation(selection: Selection) -> str:
 def render_steps(selection: Selection, mirrors: Mirrors, secrets: Sequence[str]) -> tuple[Step, ...]:
     renderer = _Renderer(selection, mirrors)
     steps = [*_system_steps(selection, renderer), *_python_steps(selection, renderer)]
+    in_addresses = [name for name in secrets if any(name in text for text in selection.requirements.values())]
+    if selection.cuda_source == "wheels":
+        steps.append(_prefetch_step(selection, renderer, has_secrets=bool(in_addresses)))
     if selection.requirements:
-        steps.append(_requirements_step(selection, renderer, secrets, after=steps))
+        steps.append(_requirements_step(selection, renderer, in_addresses, after=steps))
     if selection.request.setup:
         steps.append(renderer.step("setup", _names(steps), timeout_seconds=2 * HOUR))
     if selection.tpu_slice:
@@ -129,6 +139,15 @@ def _python_steps(selection: Selection, renderer: _Renderer) -> Iterator[Step]:
         yield renderer.step("horovod", needs, timeout_seconds=HOUR, build_cache=wheels)
 
 
+def _prefetch_step(selection: Selection, renderer: _Renderer, has_secrets: bool) -> Step:
+    """Leaves out the project's own packages, and all if uv would find those by itself or cache a secret."""
+    requirements, inputs = selection.requirements, None
+    if requirements and not has_secrets:
+        inputs = uv_inputs(rewrite(requirements, lambda line: "" if line.local else None))
+        inputs = None if inputs.sources and uses_project_files(requirements) else inputs
+    return renderer.step("prefetch", ("tensorflow",), timeout_seconds=HOUR, inputs=inputs)
+
+
 def _requirements_step(
     selection: Selection, renderer: _Renderer, secrets: Sequence[str], after: Sequence[Step]
 ) -> Step:
@@ -136,9 +155,8 @@ def _requirements_step(
         "requirements",
         tuple(name for name in _names(after) if name not in ("driver", "storage")),
         timeout_seconds=HOUR,
-        build_cache=f"resolved/{identity.environment_key(selection)}",
-        secrets=[name for name in secrets if any(name in text for text in selection.requirements.values())],
+        build_cache=_resolved(selection),
+        secrets=secrets,
         copies_project_files=uses_project_files(selection.requirements, editable=False),
         inputs=uv_inputs(selection.requirements),
-        pypi_variable=PYPI_VARIABLE,
     )

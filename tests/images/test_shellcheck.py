@@ -41,7 +41,7 @@ def variants():
     yield stack_for(laptop, tensorflow="none", setup=["true"])
     yield stack_for(own_machine(), "six", tensorflow="none", setup=["true"])
     yield stack_for(rented("T4"), "jax", tensorflow="none")
-    yield stack_for(rented("T4"), horovod=True)
+    yield stack_for(rented("T4"), "six", horovod=True)
     yield stack_for(rented("P100", ubuntu="22.04"), horovod=True, cuda="apt", mirrors=MIRRORS)
     yield stack_for(replace(rented("B200", 8), has_deadline=True))
     yield stack_for(rented("v5litepod-8", 8, ubuntu="22.04"))

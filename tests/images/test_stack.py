@@ -148,6 +148,7 @@ def test_downloads_overlap_and_the_users_part_comes_last():
         assert set(step.needs) <= set(names(stack)[:index])
     assert step_of(stack, "cuda").needs == step_of(stack, "tensorflow").needs == ("python",)
     assert step_of(stack, "python").needs == ()
+    assert step_of(stack, "prefetch").needs == ("tensorflow",)
     assert "horovod" in step_of(stack, "requirements").needs
     assert names(stack)[-3:] == ["requirements", "setup", "verify"]
     assert [step.name for step in stack.steps if step.shares] == ["horovod", "requirements"]
