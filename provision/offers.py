@@ -54,8 +54,8 @@ class Offer:
 
 
 def data_capacity(root_gib: int, local_bytes: int = 0) -> int:
-    """Data goes on the machine's local disk if it fits there, and else beside the system and the stack."""
-    return max(root_gib * 2**30 - _SYSTEM_BYTES, local_bytes)
+    """Data goes on the local disk if it fits there, and else on the root disk. Either may hold the stack."""
+    return max(root_gib * 2**30, local_bytes) - _SYSTEM_BYTES
 
 
 def wanted_markets(machines: Machines) -> tuple[Market, ...]:

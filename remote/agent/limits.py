@@ -83,7 +83,7 @@ def _end_when_idle() -> None:
 
 def _in_use() -> bool:
     holds_work = any(job.running or not (job.in_bucket or job.task.waiting) for job in jobs())
-    return holds_work or is_locked(f"{paths.CACHE}/setup.lock") or _has_login()
+    return holds_work or any(map(is_locked, (paths.SETUP_LOCK, paths.TRANSFER_LOCK))) or _has_login()
 
 
 def _has_login() -> bool:

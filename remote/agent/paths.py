@@ -19,6 +19,8 @@ HOST = f"{ROOT}/hosts/{_NAME}"
 RUNS = f"{HOST}/runs"
 FAULT = f"{HOST}/fault.json"
 JOB_LOCK = f"{HOST}/job.lock"
+SETUP_LOCK = f"{CACHE}/setup.lock"
+TRANSFER_LOCK = f"{HOST}/transfer.lock"
 IDLE = f"{HOST}/idle.json"
 LATEST_JOB = f"{HOST}/job.json"
 

@@ -174,6 +174,8 @@ class BucketStep(Message):
     task: CheckBucket | DownloadData | ListSnapshots | RestoreOutput | UploadCode
     env: dict[str, str]
     timeout_seconds: float = 86400
+    stack: StackSpec | None = None
+    """The stack whose bucket client to use, if the rest of it is still being installed."""
 
 
 class StepEvent(Message):

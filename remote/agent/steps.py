@@ -10,11 +10,11 @@ import threading
 import time
 
 from . import paths, processes, tasks
-from .environment import next_output, spawn, stack_environment
-from .facts import record_stack
+from .environment import environment_of, next_output, spawn
+from .facts import installed_stack, record_stack
 from .files import remove_path
 from .masking import Mask, reveal
-from .protocol import BucketStep, Outcome, StepEvent
+from .protocol import BucketStep, InstalledStack, Outcome, StepEvent
 from .records import read_text, take_lock
 
 TYPE_CHECKING = False
@@ -88,7 +88,8 @@ class _Runner:
 
     def run(self) -> Outcome:
         # Loopback hosts share a cache, and an earlier set-up may have outlived its terminal.
-        if take_lock(lock := f"{paths.CACHE}/setup.lock") is None:
+        only_transfers = self._steps and all(isinstance(step, BucketStep) for step in self._steps)
+        if take_lock(lock := paths.TRANSFER_LOCK if only_transfers else paths.SETUP_LOCK) is None:
             self._emit(StepEvent(step="set-up", note="waiting for another set-up on this machine"))
             take_lock(lock, wait=True)
         if self._stack:
@@ -142,7 +143,8 @@ class _Runner:
             from .storage import bucket_command
 
             given = {name: reveal(value, self._secrets) for name, value in step.env.items()}
-            env = {**stack_environment(self._project), **given}
+            stack = InstalledStack(step.stack, False) if step.stack else installed_stack(self._project)
+            env = {**environment_of(stack), **given}
             return bucket_command(env, step.task), env
         with open(f"{base}.sh", "w") as script:
             script.write(step.script)

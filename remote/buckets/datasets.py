@@ -5,23 +5,21 @@ from __future__ import annotations
 import hashlib
 import json
 import os
-import shutil
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from ..agent import paths
+from ..agent.disks import free_bytes, local_disk
 from ..agent.files import file_stat, make_room, remove_path, remove_with_empty_folders, walk
 from ..agent.folders import HEADROOM, SINGLE_FILE, FolderCopy, listing_key
-from ..agent.machine import as_root, output_of
 from ..agent.records import read_record, write_record
 from .bucket import Bucket, BucketError, ByteCounter, ObjectInfo
 
 if TYPE_CHECKING:
     from ..agent.folders import Listing
 
-_MOUNT = "/mnt/trainrig"
 _SAVE_SECONDS = 30
 
 
@@ -40,7 +38,8 @@ def download(
     shortages = []
     for disk in disks:
         copies = {url: copy_to(disk) for url, copy_to in copiers.items()}
-        needed, free = sum(copy.missing_bytes for copy in copies.values()), shutil.disk_usage(disk).free
+        needed = sum(copy.missing_bytes for copy in copies.values())
+        free = free_bytes(disk, needed + HEADROOM)
         if not needed or needed + HEADROOM <= free:
             counter = ByteCounter(needed, progress)
             for copy in copies.values():
@@ -128,38 +127,3 @@ def usable_disks(own_machine: bool) -> list[str]:
     """The local NVMe disk of a machine that we rented, if it has one, then the root disk."""
     local = local_disk() if own_machine else None
     return [local, paths.HOST] if local else [paths.HOST]
-
-
-def local_disk() -> str | None:
-    """Where the machine's own disk is mounted. We attach no data disks, so a blank one is such a disk."""
-    columns = "PATH,TYPE,FSTYPE,PTTYPE,MOUNTPOINT,SIZE,MODEL,RO"
-    disks = json.loads(output_of(["lsblk", "--json", "--tree", "--bytes", "--output", columns]))[
-        "blockdevices"
-    ]
-    disks = [disk for disk in disks if disk["type"] == "disk" and not disk["ro"]]
-    for disk in disks:
-        for mount in _mounts(disk):
-            if mount == _MOUNT or ("Instance Storage" in (disk["model"] or "") and os.access(mount, os.W_OK)):
-                return mount
-    blank = [
-        d for d in disks if not any(d.get(key) for key in ("fstype", "pttype", "mountpoint", "children"))
-    ]
-    largest = max(blank, key=lambda disk: int(disk["size"]), default=None)
-    if largest is None or int(largest["size"]) < 10 * HEADROOM:
-        return None
-    print(f":: formatting the local disk {largest['path']}", flush=True)
-    for command in (
-        ["mkfs.ext4", "-q", "-m", "0", "-E", "nodiscard", largest["path"]],
-        ["mkdir", "-p", _MOUNT],
-        ["mount", "-o", "noatime", largest["path"], _MOUNT],
-        ["chown", f"{os.getuid()}:{os.getgid()}", _MOUNT],
-    ):
-        output_of(as_root(*command))
-    return _MOUNT
-
-
-def _mounts(device: dict[str, Any]) -> Iterator[str]:
-    if device["mountpoint"]:
-        yield device["mountpoint"]
-    for child in device.get("children", ()):
-        yield from _mounts(child)

@@ -125,10 +125,10 @@ def test_doctor_names_the_missing_permission(cloud, provider, action, fix):
 @pytest.mark.parametrize(
     ("provider", "machines", "gigabytes"),
     [
-        ("aws", {}, 125),
+        ("aws", {}, 115),
         ("aws", {"disk_gb": 500}, 526),
         ("alibaba", {}, 97),
-        ("alibaba", {"type": "gn5-c4g1.xlarge", "regions": ["ap-northeast-1"]}, 472),
+        ("alibaba", {"type": "gn5-c4g1.xlarge", "regions": ["ap-northeast-1"]}, 462),
         ("tpu", {}, 97),
     ],
 )

@@ -73,7 +73,7 @@ def running_guest(image, folder, address, user_data, vendor_data):
         ["genisoimage", "-quiet", "-o", folder / "seed.iso", "-V", "cidata", "-r", "-J", seed], check=True
     )
     with (folder / "nvme").open("w") as blank:
-        blank.truncate(12 << 30)
+        blank.truncate(32 << 30)
     # Emulation is slow, so the kernel skips its self-tests and its defences against other tenants.
     kernel = "root=/dev/vda rw console=ttyS0 loglevel=4 mitigations=off cryptomgr.notests raid=noautodetect"
     options = [

@@ -18,7 +18,7 @@ from trainrig.provision import ledger
 from trainrig.provision.cluster import Cluster
 from trainrig.provision.errors import LoginExpired, ProvisionError
 from trainrig.remote.agent import commands
-from trainrig.remote.agent.protocol import JobStatus
+from trainrig.remote.agent.protocol import JobStatus, StackSpec
 from trainrig.remote.errors import HostKeyRefused, LoginRefused, RemoteError, Unreachable
 from trainrig.remote.host_info import HostInfo, gather_facts
 from trainrig.remote.parallel import on_each
@@ -97,6 +97,8 @@ class ConnectionGroup:
         self.context, self.target = context, target
         self.monitor = InstanceMonitor(context, target.cluster)
         self.info: dict[Session, HostInfo] = {}
+        self.installing: dict[Session, StackSpec] = {}
+        """The stacks that are being set up while this group transfers files."""
         self.traffic = TrafficMeter(target.cluster)
         self._closed, self._opened = threading.Event(), list[Session]()
         self.sessions = [self.add(host) for host in target.hosts]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from textwrap import indent
 
 from trainrig.cluster.build_cache import BuildCache, open_build_cache
@@ -14,7 +15,7 @@ from trainrig.images.stack import Stack, StackError, Target, driver_question, re
 from trainrig.inventories.retry import Backoff, retry
 from trainrig.inventories.schema import Inventory, StackRequest
 from trainrig.inventories.vocabulary import Step
-from trainrig.remote.agent import limits, machine
+from trainrig.remote.agent import disks, limits, machine
 from trainrig.remote.agent.protocol import BucketStep, StackSpec, StepEvent
 from trainrig.remote.errors import LoginRefused, RemoteError, Unreachable
 from trainrig.remote.parallel import on_each
@@ -81,7 +82,32 @@ def stale_stacks(group: ConnectionGroup, stacks: Stacks) -> Stacks:
     return {session: stack for session, stack in stacks.items() if not is_current(session)}
 
 
-def install(group: ConnectionGroup, stacks: Stacks, workspace: Workspace) -> None:
+class Bystander:
+    """Work that goes on beside set-up. This one does none."""
+
+    def on_step(self, session: Session, event: StepEvent) -> None:
+        pass
+
+    def paused(self, session: Session) -> AbstractContextManager[object]:
+        """Returns what is held while the host reboots."""
+        return nullcontext()
+
+
+def use_local_disks(group: ConnectionGroup, stacks: Stacks) -> None:
+    """Has each machine that was rented keep its Python packages on its local disk. It precedes any step."""
+
+    def use(session: Session) -> None:
+        if note := session.call(disks.place_stack):
+            group.context.note(f"[{session.host.name}] {note}")
+
+    with_packages = [s for s, stack in stacks.items() if any(step.name == "python" for step in stack.steps)]
+    if group.target.rented:
+        on_each(use, [s for s in with_packages if s.host.machine_id and not s.host.user_space])
+
+
+def install(
+    group: ConnectionGroup, stacks: Stacks, workspace: Workspace, bystander: Bystander | None = None
+) -> None:
     """A host whose new driver shows other cards gets another stack, which replaces its entry in `stacks`."""
     if not stacks:
         return
@@ -92,7 +118,7 @@ def install(group: ConnectionGroup, stacks: Stacks, workspace: Workspace) -> Non
         open_build_cache(group.target.cluster) as builds,
         context.progress("Setting up", "steps") as progress,
     ):
-        _Installer(group, stacks, workspace, builds, progress).run()
+        _Installer(group, stacks, workspace, builds, progress, bystander or Bystander()).run()
 
 
 def run_host_steps(
@@ -141,9 +167,10 @@ class _Installer:
         workspace: Workspace,
         builds: BuildCache,
         progress: Progress,
+        bystander: Bystander,
     ) -> None:
         self._group, self._stacks, self._workspace = group, stacks, workspace
-        self._builds, self._progress = builds, progress
+        self._builds, self._progress, self._bystander = builds, progress, bystander
         self._first = next(iter(stacks))
         self._rebooted: set[Session] = set()
         self._new_drivers: set[Session] = set()
@@ -208,6 +235,7 @@ class _Installer:
         check = stack.late_check
 
         def count(event: StepEvent) -> None:
+            self._bystander.on_step(session, event)
             if event.outcome:
                 self._progress.part((session, event.step))(1, 1)
             if event.step == "driver" and event.outcome in ("changed", "reboot"):
@@ -220,7 +248,8 @@ class _Installer:
                     "Log in and look at `nvidia-smi` and `sudo dmesg`.",
                 )
             self._rebooted.add(session)
-            _reboot(self._group, session)
+            with self._bystander.paused(session):
+                _reboot(self._group, session)
 
 
 def _reboot(group: ConnectionGroup, session: Session) -> None:

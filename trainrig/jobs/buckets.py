@@ -62,8 +62,9 @@ def run_bucket_steps(
             if event.total_bytes:
                 progress.part((session, event.step))(event.done_bytes, event.total_bytes)
 
+        with_client = [step.updated(stack=group.installing.get(session)) for step in steps]
         try:
-            outcomes = run_host_steps(group, session, steps, workspace.secrets, count)
+            outcomes = run_host_steps(group, session, with_client, workspace.secrets, count)
         except TrainrigError as error:
             if ROLE_REFUSED in error.message:
                 error.remedy = f"{_role_needs(workspace.inventory, group.target.region)}\n{error.remedy}"

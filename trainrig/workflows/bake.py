@@ -25,7 +25,7 @@ from trainrig.inventories.providers import REGISTRY
 from trainrig.inventories.schema import Inventory
 from trainrig.jobs.submit import refuse_if_busy
 from trainrig.provision import baking
-from trainrig.remote.agent import machine
+from trainrig.remote.agent import disks, machine
 from trainrig.remote.session import Session
 from trainrig.workflows.setup import set_up
 
@@ -42,6 +42,8 @@ def bake(context: Context) -> baking.Image:
             "Launches with `machines.image` use that image, and would never find a baked one.",
             "Remove that line.",
         )
+    if drawback := baking.drawback(cluster):
+        context.warn(drawback)
     if not cluster.rehearsal:
         context.confirm("An image's storage costs money until you delete it. Save one?")
     with ConnectionGroup(context, target) as group:
@@ -59,6 +61,7 @@ def disk_cleared(session: Session) -> Iterator[None]:
     if session.host.user_space:
         yield
         return
+    session.call(disks.move_stack_to_root)
     session.call(machine.generalise, script=generalise_script(), action="away")
     yield
     session.call(machine.generalise, script=generalise_script(), action="back")

@@ -7,7 +7,7 @@ from dataclasses import replace
 from trainrig.cluster.connect import ConnectionGroup
 from trainrig.cluster.plan import likely_target, make_plan
 from trainrig.cluster.select import current_inventory, find_hosts, launch_inventory
-from trainrig.cluster.setup import Stacks, choose_stacks, install, stale_stacks
+from trainrig.cluster.setup import Stacks, choose_stacks, install, stale_stacks, use_local_disks
 from trainrig.cluster.workspace import Workspace, confirm_large_upload, read_workspace, send_workspace
 from trainrig.context import Context
 from trainrig.errors import NoCluster
@@ -54,6 +54,7 @@ def set_up(
             if confirm_upload:
                 confirm_large_upload(group.context, workspace.code, group)
             send_workspace(group, workspace)
+        use_local_disks(group, stale)
         install(group, stale, workspace)
         stacks |= stale
     for label in dict.fromkeys(stack.label for stack in stacks.values()):
