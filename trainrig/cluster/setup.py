@@ -94,7 +94,7 @@ class Bystander:
 
 
 def use_local_disks(group: ConnectionGroup, stacks: Stacks) -> None:
-    """Has each machine that was rented keep its Python packages on its local disk. It precedes any step."""
+    """Has each machine that was rented keep its Python packages on its local disk, which it mounts."""
 
     def use(session: Session) -> None:
         if note := session.call(disks.place_stack):
@@ -250,6 +250,7 @@ class _Installer:
             self._rebooted.add(session)
             with self._bystander.paused(session):
                 _reboot(self._group, session)
+                use_local_disks(self._group, {session: stack})
 
 
 def _reboot(group: ConnectionGroup, session: Session) -> None:

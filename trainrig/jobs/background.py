@@ -20,7 +20,8 @@ def in_thread(work: Callable[[], None]) -> Future[None]:
 
     def run() -> None:
         try:
-            future.set_result(work())
+            work()
+            future.set_result(None)
         except Exception as error:
             future.set_exception(error)
 
