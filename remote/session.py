@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
@@ -12,10 +13,11 @@ import paramiko
 from trainrig.inventories.retry import Backoff, retry
 from trainrig.inventories.vocabulary import Host
 from trainrig.remote.agent import protocol  # noqa: F401 (the messages must be defined before one is decoded)
-from trainrig.remote.agent.channel import Channel
+from trainrig.remote.agent.channel import Channel, feed_pipe
 from trainrig.remote.agent.wire import BANNER, encode, read_frame
 from trainrig.remote.bundle import WANTED, agent_command, agent_payload
 from trainrig.remote.errors import RemoteError, Unreachable
+from trainrig.remote.parallel import gather
 from trainrig.remote.ssh.connection import Connection, stall_seconds
 from trainrig.remote.ssh.route import SshOptions, parse_destination
 
@@ -26,6 +28,8 @@ Frame = tuple[Json, bytes]
 
 _OPERATION_SECONDS = 1800
 _NOT_FOUND = 127
+_SIDE_CHANNELS = 3
+_SIDE_CHANNELS_FROM_BYTES = 3 << 20
 
 
 @dataclass(frozen=True)
@@ -120,13 +124,12 @@ class Session:
     ) -> Any:
         """One request and its reply, with any frames that go along or come back. It is tried once."""
         reply: Json = {}
-        call: Json = {"call": str(request), "args": request.args, "kwargs": request.kwargs}
-        call |= {"upload": upload is not None, "streams": upload is not None or download is not None}
+        sides = _SideChannels(self)
         try:
-            self._send(encode(call))
+            self._send_request(request, upload is not None, upload is not None or download is not None)
             if upload is not None:
                 for header, block in upload:
-                    self._send(encode(header, block))
+                    sides.send(encode(header, block))
                 self._send(encode({"end": True}))
             frames = self._frames(str(request), reply)
             if download:
@@ -136,6 +139,8 @@ class Session:
         except BaseException:
             self.close_channel()
             raise
+        finally:
+            sides.close()
         if "error" in reply:
             raise RemoteError(f"{self.host.name}: {reply['error']}")
         return reply["result"]
@@ -152,7 +157,9 @@ class Session:
     def close(self) -> None:
         self.connection.close()
 
-    def _send(self, data: bytes) -> None:
+    def _send_request(self, request: Request, uploads: bool, streams: bool) -> None:
+        call = {"call": str(request), "args": request.args, "kwargs": request.kwargs}
+        data = encode(call | {"upload": uploads, "streams": streams})
         if self._channel is None or self._channel.closed:
             self._channel = self.connection.execute(agent_command())
             self._unread, self._banner_seen = bytearray(), False
@@ -161,6 +168,10 @@ class Session:
                 self._receive()
             if WANTED in self._unread:
                 self._unread, data = self._unread.replace(WANTED, b""), agent_payload() + data
+        self._send(data)
+
+    def _send(self, data: bytes) -> None:
+        assert self._channel
         try:
             with self.connection.watched() as made_progress:
                 position = 0
@@ -229,3 +240,43 @@ class Session:
         raise RemoteError(
             f"{self.host.name}: trainrig's agent ended with code {channel.exit_status}:\n{said}"
         )
+
+
+class _SideChannels:
+    """Deals an upload's frames to several channels, once it has turned out to be large."""
+
+    def __init__(self, main: Session) -> None:
+        self._main, self._sent, self._turn = main, 0, 0
+        self._open: list[tuple[Session, str]] = []
+        self._is_closed = False
+
+    def send(self, frame: bytes) -> None:
+        if self._sent < _SIDE_CHANNELS_FROM_BYTES <= self._sent + len(frame):
+            threading.Thread(target=self._open_all, daemon=True).start()
+        self._sent, self._turn = self._sent + len(frame), (self._turn + 1) % (len(self._open) + 1)
+        if self._turn:
+            side, pipe = self._open[self._turn - 1]
+            self._main._send(encode({"pipe": pipe}))
+            side._send(frame)
+        else:
+            self._main._send(frame)
+
+    def close(self) -> None:
+        self._is_closed = True
+        for side, _ in self._open:
+            side.close_channel()
+
+    def _open_all(self) -> None:
+        """A host that refuses one has few to give, so the rest are left for other work."""
+
+        def open_one(side: Session) -> str:
+            side._send_request(Request(feed_pipe, (), {}), uploads=True, streams=True)
+            return str(next(side._frames("a side channel", {}))[0]["pipe"])
+
+        sides = [self._main.sibling() for _ in range(_SIDE_CHANNELS)]
+        pipes = [pipe for pipe in gather(open_one, sides) if isinstance(pipe, str)]
+        if len(pipes) == len(sides):
+            self._open = list(zip(sides, pipes, strict=True))
+        if self._is_closed or not self._open:
+            for side in sides:
+                side.close_channel()

@@ -1,4 +1,9 @@
-"""The agent's end of the connection: frames on standard input and output."""
+"""The agent's end of the connection: frames on standard input and output.
+
+OpenSSH lets a channel have only 2 MB on its way to the host, which a distant host takes in less than a round
+trip. So a large upload also uses side channels. Each feeds a named pipe, and the main channel says from which
+pipe the next frame comes.
+"""
 
 from __future__ import annotations
 
@@ -8,11 +13,13 @@ import time
 from contextlib import suppress
 
 from . import paths
-from .wire import encode, read_frame
+from .files import remove_path, write_all
+from .wire import BLOCK, encode, read_frame
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Iterator
+    from typing import BinaryIO
 
     from .wire import Frame, Json
 
@@ -24,9 +31,10 @@ class Channel:
         self._sending = False
         self._uploading = False
         self._noted_at = 0.0
+        self._pipes: dict[str, BinaryIO] = {}
 
     def next_request(self) -> Json:
-        request, _ = read_frame(_read_exactly)
+        request, _ = _read_frame(sys.stdin.buffer)
         self._uploading = request["upload"]
         return request
 
@@ -45,16 +53,27 @@ class Channel:
     def upload(self) -> Iterator[Frame]:
         """The frames that came with the request."""
         while self._uploading:
-            header, block = read_frame(_read_exactly)
+            header, block = _read_frame(sys.stdin.buffer)
+            if pipe := header.get("pipe"):
+                header, block = _read_frame(self._pipes.get(pipe) or self._open_pipe(pipe))
             self._uploading = "end" not in header
             self._note_use()
             if self._uploading:
                 yield header, block
+        while self._pipes:
+            self._pipes.popitem()[1].close()
 
     def heartbeat(self) -> None:
         """Called from a signal handler, so it must not interrupt another frame."""
         if not self._sending:
             self.send({})
+
+    def _open_pipe(self, path: str) -> BinaryIO:
+        try:
+            self._pipes[path] = open(path, "rb")  # noqa: SIM115 (it is closed at the upload's end)
+        except FileNotFoundError:
+            raise EOFError from None  # Its side channel has been closed.
+        return self._pipes[path]
 
     def _note_use(self) -> None:
         """Tells the idle timer, if there is one, that the other end is awake."""
@@ -64,8 +83,24 @@ class Channel:
                 os.utime(paths.IDLE)
 
 
-def _read_exactly(count: int) -> bytes:
-    data = sys.stdin.buffer.read(count)
-    if len(data) < count:
-        raise EOFError
-    return data
+def feed_pipe(channel: Channel) -> None:
+    """Makes this a side channel: names a pipe, and passes on to it all that arrives."""
+    os.mkfifo(path := f"{paths.HOST}/upload-{os.urandom(8).hex()}", 0o600)
+    try:
+        channel.send({"pipe": path})
+        pipe = os.open(path, os.O_WRONLY)
+    finally:
+        remove_path(path)
+    with suppress(BrokenPipeError):
+        while data := os.read(0, BLOCK):
+            write_all(pipe, data)
+    raise EOFError  # What is left of the input is no request.
+
+
+def _read_frame(source: BinaryIO) -> Frame:
+    def read_exactly(count: int) -> bytes:
+        if len(data := source.read(count)) < count:
+            raise EOFError
+        return data
+
+    return read_frame(read_exactly)

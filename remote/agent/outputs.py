@@ -11,14 +11,15 @@ from . import overflow, paths, trees
 from .files import file_digest, file_stat, inner_link, remove_path, size_of
 from .protocol import OutputListing
 from .records import write_record
-from .transfer import Outgoing, pack
+from .transfer import Outgoing, pack, resume
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from .channel import Channel
+    from .transfer import Unfinished
 
 
-def send(channel: Channel, tree: str, held: dict[str, str]) -> OutputListing:
+def send(channel: Channel, tree: str, held: dict[str, str], unfinished: Unfinished | None) -> OutputListing:
     """Stream what differs from the laptop's copy, and give a digest of every file."""
     files = overflow.files_in(root := paths.locate(tree))
     links = {
@@ -32,8 +33,10 @@ def send(channel: Channel, tree: str, held: dict[str, str]) -> OutputListing:
         for path, (file, status) in files.items()
         if held.get(path) != file_stat(status) and path not in foreign
     ]
-    channel.send({"records": [], "total": sum(size_of(file.stat) for file in changed if not file.link)})
-    for header, block in pack([file] for file in changed):
+    changed, skip = resume(changed, unfinished)
+    total = sum(size_of(file.stat) for file in changed if not file.link) - skip
+    channel.send({"records": [], "total": total})
+    for header, block in pack(changed, skip):
         channel.send(header, block)
     return OutputListing(
         {path: file_digest(file) for path, (file, _) in files.items() if path not in links}, foreign

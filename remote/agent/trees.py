@@ -8,12 +8,12 @@ import time
 from . import paths
 from .files import make_room, remove_path, remove_with_empty_folders
 from .records import read_record, take_lock, write_record
-from .transfer import Receiver
+from .transfer import Receiver, find_unfinished
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from .channel import Channel
-    from .transfer import Staged
+    from .transfer import Unfinished
     from .wire import Frame, Json
 
 _PUSH_PATIENCE_SECONDS = 120
@@ -60,33 +60,45 @@ def file_stats(tree: str) -> dict[str, str]:
     return {path: entry[0] for path, entry in _load(tree)["files"].items()}
 
 
+def unfinished(tree: str) -> Unfinished | None:
+    """Ends a push that has stalled, so that its files are on record, and returns what it left of the last."""
+    lock = lock_tree(tree)
+    try:
+        return find_unfinished(_staging(tree))
+    finally:
+        _unlock(lock)
+
+
+def _staging(tree: str) -> str:
+    name = tree.replace("/", "%")
+    if tree.startswith("cache/"):  # It may be on another file system, which a rename cannot reach.
+        return f"{paths.CACHE}/incoming/{os.path.basename(paths.HOST)}-{name}"
+    return f"{paths.HOST}/incoming/{name}"
+
+
 def receive(channel: Channel, tree: str, version: str, deleted: list[str]) -> dict[str, list[str]]:
     """Apply a push. Returns the files that `changed` on the laptop as it read them, and what was `kept`."""
-    root, staging = paths.locate(tree), f"{paths.HOST}/incoming/{os.getpid()}"
-    if tree.startswith("cache/"):  # It may be on another file system, which a rename cannot reach.
-        staging = f"{paths.CACHE}/incoming/{os.path.basename(paths.HOST)}-{os.getpid()}"
-    lock = lock_tree(tree)
+    root, lock = paths.locate(tree), lock_tree(tree)
     files = (read_record(_manifest_path(tree)) or {"files": {}})["files"]
     reached = "partial"
     own = _MadeOnHost(root, files, protect=tree.endswith("/copy"))
     prepared: str | None = None  # The last file's folder, where a new name has nothing in its way.
 
-    def commit(staged: list[Staged]) -> None:
+    def commit(path: str, stat: str, partial: str) -> None:
         nonlocal prepared
-        for path, stat, partial in staged:
-            folder, place = path[: path.rfind("/") + 1], f"{root}/{path}"
-            if partial and folder == prepared and not _fingerprint(place):
-                os.replace(partial, place)
-            else:
-                prepared = folder if own.put(path, partial) else None
-            files[path] = [stat, _fingerprint(place)]
+        folder, place = path[: path.rfind("/") + 1], f"{root}/{path}"
+        if partial and folder == prepared and not _fingerprint(place):
+            os.replace(partial, place)
+        else:
+            prepared = folder if own.put(path, partial) else None
+        files[path] = [stat, _fingerprint(place)]
 
     def before_folders(frame: Frame) -> Frame:
         """An empty folder is made as it arrives, ahead of any commit."""
         os.utime(lock)  # This tells a second push that this one is alive.
-        for kind, *details in frame[0]["records"]:
-            if kind == "folder":
-                own.clear_way(f"{details[0]}/any")
+        for record in frame[0]["records"]:
+            if record[0] == "folder":
+                own.clear_way(f"{record[1]}/any")
         return frame
 
     try:
@@ -94,14 +106,12 @@ def receive(channel: Channel, tree: str, version: str, deleted: list[str]) -> di
             if path in files and own.may_delete(path):
                 remove_with_empty_folders(root, path)
             files.pop(path, None)
-        receiver = Receiver(root, staging, commit)
+        receiver = Receiver(root, _staging(tree), commit)
         receiver.receive(map(before_folders, channel.upload()))
         reached = reached if receiver.changed_while_read else version
     finally:
         write_record(_manifest_path(tree), {"version": reached, "files": files})
-        remove_path(staging)
-        os.ftruncate(lock, 0)  # The next holder must not be taken for this process.
-        os.close(lock)
+        _unlock(lock)
     return {"changed": receiver.changed_while_read, "kept": own.report()}
 
 
@@ -192,6 +202,12 @@ def lock_tree(tree: str, may_be_ended: bool = True) -> int:
     return lock
 
 
+def _unlock(lock: int) -> None:
+    os.ftruncate(lock, 0)  # The next holder must not be taken for this process.
+    os.close(lock)
+
+
 def remove(tree: str) -> None:
+    remove_path(_staging(tree))
     remove_path(paths.locate(tree))
     remove_path(_manifest_path(tree))

@@ -13,13 +13,12 @@ from trainrig.inventories.files import file_lock, write_atomically
 from trainrig.remote.agent import outputs
 from trainrig.remote.agent.files import file_digest, local_name, make_room
 from trainrig.remote.agent.records import read_record
-from trainrig.remote.agent.transfer import Receiver
+from trainrig.remote.agent.transfer import Receiver, find_unfinished
 from trainrig.remote.errors import RemoteError
 from trainrig.remote.progress import Progress, no_progress
 
 if TYPE_CHECKING:
     from trainrig.remote.agent.protocol import OutputListing
-    from trainrig.remote.agent.transfer import Staged
     from trainrig.remote.session import Frame, Session
 
 FORMAT = 1
@@ -78,13 +77,15 @@ class Mirror:
         return self.folder / local_name(path)
 
     def _round(self, session: Session, tree: str, progress: Progress) -> OutputListing:
-        receiver = Receiver(str(self.folder), f"{self._notes}/incoming", self._commit, durable=True)
-        return session.download(
-            lambda frames: receiver.receive(_counted(frames, progress)), outputs.send, tree, dict(self._held)
-        )
+        staging = f"{self._notes}/incoming"
+        receiver = Receiver(str(self.folder), staging, self._commit, durable=True)
 
-    def _commit(self, staged: list[Staged]) -> None:
-        for path, stat, partial in staged:
-            if partial:
-                os.replace(partial, make_room(str(self.folder), path))
-            self._held[path] = stat
+        def receive(frames: Iterator[Frame]) -> None:
+            receiver.receive(_counted(frames, progress))
+
+        return session.download(receive, outputs.send, tree, dict(self._held), find_unfinished(staging))
+
+    def _commit(self, path: str, stat: str, partial: str) -> None:
+        if partial:
+            os.replace(partial, make_room(str(self.folder), path))
+        self._held[path] = stat

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from trainrig.remote.agent import trees
 from trainrig.remote.agent.files import size_of
-from trainrig.remote.agent.transfer import Outgoing, pack
+from trainrig.remote.agent.transfer import Outgoing, pack, resume
 from trainrig.remote.errors import RemoteError
 from trainrig.remote.progress import Progress, no_progress
 from trainrig.remote.session import Frame, Session
@@ -16,6 +16,8 @@ from trainrig.remote.sync.tree import Tree
 
 UNKNOWN = "unknown"
 _SHARED_BYTES = 8 << 20
+_RESUMED_FROM_BYTES = 8 << 20
+"""For a file of this size, it is worth a round trip to ask what an earlier command left of it."""
 
 
 @dataclass(frozen=True)
@@ -35,13 +37,13 @@ class SharedFrames:
         self._packed: dict[tuple[Outgoing, ...], list[Frame]] = {}
         self._room, self._lock = _SHARED_BYTES, threading.Lock()
 
-    def frames(self, difference: Difference) -> Iterable[Frame]:
-        files = tuple(difference.send)
+    def frames(self, send: list[Outgoing]) -> Iterable[Frame]:
+        files, size = tuple(send), sum(size_of(file.stat) + 256 for file in send)
         with self._lock:
-            if files not in self._packed and (size := difference.size + 256 * len(files)) <= self._room:
-                self._packed[files] = list(_pack(difference))
+            if files not in self._packed and size <= self._room:
+                self._packed[files] = list(pack(files))
                 self._room -= size
-        return self._packed.get(files) or _pack(difference)
+        return self._packed.get(files) or pack(files)
 
 
 def compare(session: Session, name: str, tree: Tree, version: str | None = UNKNOWN) -> Difference | None:
@@ -63,15 +65,20 @@ def push(
 ) -> list[str]:
     """Apply a difference, and say what of the host's own was in its way.
 
-    After a lost connection, only what had not arrived is sent again.
+    After a lost connection, only what had not arrived is sent again, even within a file.
     """
-    remaining = [difference]
+    if difference is None:
+        return []
+    is_retry = False
 
     def attempt() -> dict[str, list[str]]:
-        todo = remaining.pop() if remaining else compare(session, name, tree)
-        if todo is None:
-            return {"changed": [], "kept": []}
-        return session.upload(_frames(todo, progress, shared), trees.receive, name, tree.version, todo.delete)
+        nonlocal is_retry
+        was_cut, is_retry = is_retry, True
+        asks = was_cut or any(size_of(file.stat) >= _RESUMED_FROM_BYTES for file in difference.send)
+        unfinished = session.call_once(trees.unfinished, name) if asks else None
+        todo = (compare(session, name, tree) if was_cut else None) or difference
+        frames = _frames(*resume(todo.send, unfinished), progress, shared)
+        return session.upload(frames, trees.receive, name, tree.version, todo.delete)
 
     reply = session.retry(attempt)
     if changed := reply["changed"]:
@@ -82,15 +89,13 @@ def push(
     return reply["kept"]
 
 
-def _pack(difference: Difference) -> Iterator[Frame]:
-    return pack([file] for file in difference.send)
-
-
-def _frames(difference: Difference, progress: Progress, shared: SharedFrames | None) -> Iterator[Frame]:
-    done, total = 0, difference.size
+def _frames(
+    files: list[Outgoing], skip: int, progress: Progress, shared: SharedFrames | None
+) -> Iterator[Frame]:
+    done, total = skip, sum(size_of(file.stat) for file in files)
     progress(done, total)
     try:
-        for header, block in shared.frames(difference) if shared else _pack(difference):
+        for header, block in shared.frames(files) if shared and not skip else pack(files, skip):
             yield header, block
             progress(done := done + len(block), total)
     except OSError as error:

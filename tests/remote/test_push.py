@@ -1,6 +1,8 @@
 import os
 import random
 
+import pytest
+
 from tests.support.rehearsal import eventually
 
 
@@ -105,3 +107,41 @@ def test_what_the_host_made_in_the_way_of_a_push_is_kept(rig, servers):
     assert {place.read_text() for place in places} == {"by the host"}
     assert (copy / "new.txt").read_text() == "mine" and not (copy / "gone.py").exists()
     assert push(rig).json["hosts"][0]["sent"] == 0
+
+
+def cut_push(rig, server, at):
+    """The command is killed once the link has failed."""
+    server.relay.cut_at = at
+    pushing = rig.start("push", "--hosts", "a")
+    eventually(lambda: server.relay.connections)
+    server.relay.refusing = True
+    eventually(lambda: server.relay.cut_at is None)
+    pushing.kill()
+    server.relay.refusing = False
+    (partial,) = server.home.glob(".trainrig/hosts/*/incoming/*copy/partial")
+    return partial
+
+
+@pytest.mark.parametrize("mishap", [None, "damaged", "edited"])
+def test_a_large_file_goes_on_where_an_earlier_command_stopped_if_both_ends_agree(rig, servers, mishap):
+    server = servers.add("a", openssh=True)
+    (big := rig.project / "big").write_bytes(random.Random(0).randbytes(40_000_000))
+    partial = cut_push(rig, server, 30_000_000)
+    eventually(lambda: partial.stat().st_size > 15_000_000)
+    if mishap:
+        with open(partial if mishap == "damaged" else big, "r+b") as file:
+            file.write(b"other")
+    before = server.relay.bytes_passed
+    push(rig)
+    assert (server.pushed() / "big").read_bytes() == big.read_bytes()
+    assert (server.relay.bytes_passed - before > 26_000_000) == bool(mishap)
+    assert not list(partial.parent.iterdir())
+    eventually(lambda: not list(server.home.glob(".trainrig/hosts/*/upload-*")))
+
+
+@pytest.mark.parametrize("sessions", [1, 3])
+def test_a_host_that_allows_few_channels_takes_a_large_file_through_one(rig, servers, sessions):
+    server = servers.add("a", openssh=True, sshd_settings=f"MaxSessions {sessions}")
+    (big := rig.project / "big").write_bytes(random.Random(0).randbytes(40_000_000))
+    push(rig)
+    assert (server.pushed() / "big").read_bytes() == big.read_bytes() and server.relay.connections == 1

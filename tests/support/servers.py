@@ -38,12 +38,12 @@ class Servers:
         (self.ssh / "id_ed25519").chmod(0o600)
         rig.inventory("ssh")
 
-    def add(self, alias, known=True, openssh=False, settings=""):
+    def add(self, alias, known=True, openssh=False, settings="", sshd_settings=""):
         folder = self._rig.folder / "servers" / alias
         if openssh:
             if not SSHD:
                 pytest.skip("OpenSSH's sshd is not installed")
-            host = self._cleanup.enter_context(openssh_host(folder, self.key.public))
+            host = self._cleanup.enter_context(openssh_host(folder, self.key.public, sshd_settings))
         else:
             host = start_host(folder, self.key.public, env={"TRAINRIG_CACHE": str(folder / "cache")})
             self._cleanup.callback(stop_host, folder)

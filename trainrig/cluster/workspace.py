@@ -98,7 +98,7 @@ def send_workspace(group: ConnectionGroup, workspace: Workspace, command: str = 
         trees[LIBRARY] = scan_folder(
             Path(__file__).resolve().parents[2] / "trainer", "trainer/", without=b"__pycache__\n"
         )
-    shared = SharedFrames()
+    shared = SharedFrames() if len(group.sessions) > 1 else None
 
     def send(session: Session) -> Difference:
         held = group.info[session].trees
