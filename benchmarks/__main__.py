@@ -10,6 +10,7 @@ TAKES_DATA = {
     "grid_speed": False,
     "grid_cost": False,
     "transfers": False,
+    "bucket_speed": False,
     "snapshot_cost": False,
     "large_save": False,
     "report_memory": False,

@@ -6,6 +6,8 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import NamedTuple, Protocol
 
+PARALLEL_TRANSFERS = 16
+"""How many objects travel at once."""
 ROLE_REFUSED = "The machine's role was refused."
 """A host prints this line, to which the laptop adds the policy that the role needs."""
 

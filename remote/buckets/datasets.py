@@ -15,7 +15,7 @@ from ..agent.disks import free_bytes, local_disk
 from ..agent.files import file_stat, make_room, remove_path, remove_with_empty_folders, walk
 from ..agent.folders import HEADROOM, SINGLE_FILE, FolderCopy, listing_key
 from ..agent.records import read_record, write_record
-from .bucket import Bucket, BucketError, ByteCounter, ObjectInfo
+from .bucket import PARALLEL_TRANSFERS, Bucket, BucketError, ByteCounter, ObjectInfo
 
 if TYPE_CHECKING:
     from ..agent.folders import Listing
@@ -76,7 +76,7 @@ class _UploadedCopy(FolderCopy):
 
         remove_path(self.incoming)
         os.makedirs(self.incoming)
-        with ThreadPoolExecutor(16) as pool:
+        with ThreadPoolExecutor(PARALLEL_TRANSFERS) as pool:
             list(pool.map(fetch, self.missing))
         self.assemble()
 
@@ -114,7 +114,7 @@ class _Copy:
 
         saved_at = time.monotonic()
         try:
-            with ThreadPoolExecutor(16) as pool:
+            with ThreadPoolExecutor(PARALLEL_TRANSFERS) as pool:
                 for _ in pool.map(fetch, range(len(targets))):
                     if time.monotonic() > saved_at + _SAVE_SECONDS:
                         write_record(f"{self._folder}.json", self._held.copy())

@@ -11,6 +11,7 @@ from typing import Any
 import boto3
 import botocore.session
 from boto3.exceptions import Boto3Error
+from boto3.s3.transfer import S3Transfer, TransferConfig
 from botocore.config import Config
 from botocore.credentials import InstanceMetadataFetcher, InstanceMetadataProvider
 from botocore.exceptions import BotoCoreError, ClientError, HTTPClientError, NoCredentialsError
@@ -18,6 +19,7 @@ from botocore.exceptions import ConnectionError as NoConnection
 
 from ..agent.protocol import Storage
 from .bucket import (
+    PARALLEL_TRANSFERS,
     AccessDenied,
     Bucket,
     BucketError,
@@ -33,6 +35,7 @@ from .versions import OldVersions, Unversioned
 
 CONFIG = Config(connect_timeout=10, read_timeout=60, max_pool_connections=64, retries={"mode": "standard"})
 METADATA_TRIES = 3
+_SMALL_BODY = 1 << 20
 _STALE_LOGIN = (
     "ExpiredToken",
     "InvalidToken",
@@ -51,6 +54,7 @@ class S3Bucket(Bucket):
         _, self._name, self._prefix = split_url(storage.url)
         self._storage, self._on_host, self._endpoint = storage, on_host, endpoint
         self._connected: Any = None
+        self._transfers: Any = None
         self._connecting = threading.Lock()
         self._region: str | None = None
         self._old_versions = OldVersions(self._version_of, self._remove_version)
@@ -71,12 +75,12 @@ class S3Bucket(Bucket):
         return [item["Prefix"][len(top) : -1] for item in found]
 
     def upload(self, path: str, key: str, on_bytes: Callable[[int], object] = bool) -> None:
-        with self._old_versions.displacing(key), self._client() as client:
-            client.upload_file(path, self._name, join(self._prefix, key), Callback=on_bytes)
+        with self._old_versions.displacing(key), self._client():
+            self._transfers.upload_file(path, self._name, join(self._prefix, key), callback=on_bytes)
 
     def download(self, key: str, path: str, on_bytes: Callable[[int], object] = bool) -> None:
-        with self._client() as client:
-            client.download_file(self._name, join(self._prefix, key), path, Callback=on_bytes)
+        with self._client():
+            self._transfers.download_file(self._name, join(self._prefix, key), path, callback=on_bytes)
 
     def read(self, key: str) -> bytes | None:
         with self._client() as client:
@@ -184,7 +188,8 @@ class S3Bucket(Bucket):
             with self._connecting:
                 if self._connected is None:
                     self._connected = self._connect()
-                    self._connected.meta.events.register("before-send.s3", _expect_nothing_if_empty)
+                    self._connected.meta.events.register("before-send.s3", _expect_nothing_if_small)
+                    self._transfers = _transfer_manager(self._connected)
                 client = self._connected
             yield client
         except (ClientError, BotoCoreError, Boto3Error, RuntimeError) as error:
@@ -229,7 +234,15 @@ def _role_session() -> Any:
     return core
 
 
-def _expect_nothing_if_empty(request: Any, **_: object) -> None:
-    """With no body, "continue" and the answer arrive together, and botocore can lose the answer."""
-    if request.headers.get("Content-Length") == "0":
+def _transfer_manager(client: Any) -> Any:
+    """All files share its threads, which bounds the connections and spares each file their start."""
+    config = TransferConfig(max_concurrency=PARALLEL_TRANSFERS)
+    config.max_submission_concurrency = PARALLEL_TRANSFERS  # These threads ask for each download's size.
+    return S3Transfer(client, config)
+
+
+def _expect_nothing_if_small(request: Any, **_: object) -> None:
+    """Waiting for "continue" costs a round trip. With no body, botocore can even lose the answer after it."""
+    length = request.headers.get("X-Amz-Decoded-Content-Length") or request.headers.get("Content-Length")
+    if length and int(length) < _SMALL_BODY:
         request.headers.pop("Expect", None)

@@ -18,7 +18,7 @@ from typing import TYPE_CHECKING, NamedTuple, TypeVar
 from ..agent.files import file_digest
 from ..snapshots.model import Part, decode_part
 from ..snapshots.store import Store, is_stream
-from .bucket import Bucket, BucketError, ByteCounter
+from .bucket import PARALLEL_TRANSFERS, Bucket, BucketError, ByteCounter
 
 if TYPE_CHECKING:
     from ..agent.wire import Json
@@ -38,7 +38,7 @@ class Piece(NamedTuple):
 
 
 def in_parallel(work: Callable[[T], R], items: Iterable[T]) -> list[R]:
-    with ThreadPoolExecutor(8) as pool:
+    with ThreadPoolExecutor(PARALLEL_TRANSFERS) as pool:
         return list(pool.map(work, items))
 
 

@@ -21,7 +21,7 @@ from trainrig.remote.agent import folders
 from trainrig.remote.agent.files import size_of
 from trainrig.remote.agent.protocol import Storage
 from trainrig.remote.agent.transfer import Outgoing
-from trainrig.remote.buckets.bucket import AccessDenied, Bucket, BucketError, ByteCounter
+from trainrig.remote.buckets.bucket import PARALLEL_TRANSFERS, AccessDenied, Bucket, BucketError, ByteCounter
 from trainrig.remote.errors import RemoteError
 from trainrig.remote.session import Session
 from trainrig.remote.storage import open_storage, storage_for
@@ -30,7 +30,6 @@ from trainrig.remote.sync.tree import Tree, source_stat
 from trainrig.results.code import data_versions
 from trainrig.results.runs import RunFolder
 
-_PARALLEL_UPLOADS = 16
 _uploading = threading.Lock()
 """An upload outlives a machine that is reclaimed, and the replacement waits for it."""
 
@@ -131,7 +130,7 @@ def _upload(
         raise TrainrigError(f"{file.source} has changed since it was read.", "Try again once it is complete.")
 
     total, is_over = sum(size_of(file.stat) for file in files), threading.Event()
-    with context.progress(f"Uploading {path}") as progress, ThreadPoolExecutor(_PARALLEL_UPLOADS) as pool:
+    with context.progress(f"Uploading {path}") as progress, ThreadPoolExecutor(PARALLEL_TRANSFERS) as pool:
         counter = ByteCounter(total, progress.part())
         try:
             list(pool.map(upload, files))
