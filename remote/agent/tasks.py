@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from .protocol import Outcome, StopReason
 
 LOST = 255
+_LONGEST_PAUSE = 0.2
 
 
 def detach(work: Callable[[], None], errors: str) -> None:
@@ -133,25 +134,35 @@ def await_change(known: dict[str, TaskState], wait: float) -> dict[str, TaskStat
         states = {task: status(task) for task in known}
         if time.monotonic() >= give_up or any(phase(states[task]) != phase(known[task]) for task in known):
             return states
-        time.sleep(0.05)
+        ages = (state.started_ago for state in states.values() if not state.waiting)
+        time.sleep(max(0.02, _pause(min(ages, default=1))))
 
 
 def poll(channel: Channel, task: str, offset: int, wait: float) -> TaskState:
     """Send the log from `offset` on, waiting up to `wait` seconds for more of it or for the end."""
     folder = paths.locate(task)
-    began = time.monotonic()
+    began, age = time.monotonic(), _age(folder)
     while True:
         waited = time.monotonic() - began
         # A moment's wait lets a short task's whole log and its end share one reply.
         if not is_locked(f"{folder}/alive") or waited >= wait or (waited >= 0.05 and _size(folder) > offset):
             break
-        time.sleep(min(0.05, 0.004 + waited / 10))
+        time.sleep(_pause(age + waited))
     state, size = state_of(folder), _size(folder)
     for start_at in range(offset, size, BLOCK):
         with open(f"{folder}/log", "rb") as log:
             log.seek(start_at)
             channel.send({"log": True}, log.read(min(BLOCK, size - start_at)))
     return state
+
+
+def _pause(age: float) -> float:
+    """A young task may end at any moment. Looking at an old one as often would only cost CPU time."""
+    return min(_LONGEST_PAUSE, 0.004 + max(0, age) / 20)
+
+
+def _age(folder: str) -> float:
+    return time.time() - os.path.getmtime(f"{folder}/alive") if os.path.exists(f"{folder}/alive") else 0
 
 
 def _size(folder: str) -> int:
