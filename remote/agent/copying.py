@@ -1,24 +1,37 @@
-"""`cp`: files and folders as a stream of frames. The laptop and the host run the same two ends."""
+"""`cp`: files and folders as a stream of frames. The laptop and the host run the same two ends.
+
+What an interrupted copy has written of a large file stays beside its place, and the next goes on from it.
+"""
 
 from __future__ import annotations
 
 import os
 import stat
+import zlib
 
 from .commands import working_folder
-from .files import host_name, local_name
+from .files import PARTIAL_COPY, file_digest, file_stat, host_name, local_name
+from .transfer import RESUMED_FROM_BYTES
 from .wire import BLOCK, AgentError
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Iterator
+    from collections.abc import Iterator, Sequence
 
     from .channel import Channel
     from .wire import Frame, Json
 
 
-def send(channel: Channel, project: str, sources: list[str]) -> None:
-    for header, block in read([_on_host(project, source) for source in sources]):
+def measure_on_host(project: str, sources: list[str]) -> tuple[int, list[Json]]:
+    return measure([_on_host(project, source) for source in sources])
+
+
+def unfinished_on_host(project: str, large: list[Json], destination: str, names: list[str]) -> list[Json]:
+    return unfinished(large, _on_host(project, destination), names)
+
+
+def send(channel: Channel, project: str, sources: list[str], held: list[Json]) -> None:
+    for header, block in read([_on_host(project, source) for source in sources], held):
         channel.send(header, block)
 
 
@@ -32,34 +45,72 @@ def name_of(source: str) -> str:
     return "." if name in ("", "..", "~") else name
 
 
-def read(sources: list[str]) -> Iterator[Frame]:
-    """A source that is a link is followed. Links inside a folder stay links."""
-    for index, source in enumerate(sources):
-        info = os.stat(source)
-        if not (stat.S_ISDIR(info.st_mode) or stat.S_ISREG(info.st_mode)):
-            raise AgentError(f"{source} is neither a file nor a folder")
-        yield from _read_entry(source, info, {"source": index, "parts": []})
+def measure(sources: list[str]) -> tuple[int, list[Json]]:
+    """Returns the bytes in all, and the entries of the large files."""
+    total, large = 0, []
+    for _, entry in _entries(sources):
+        total += entry.get("size", 0)
+        large += [entry] if entry.get("size", 0) >= RESUMED_FROM_BYTES else []
+    return total, large
+
+
+def unfinished(large: list[Json], destination: str, names: list[str]) -> list[Json]:
+    """Returns what an interrupted copy has left of these files."""
+    into, found = _goes_into(destination, names), []
+    for entry in large:
+        if os.path.isfile(kept := _kept_part(_place(entry, destination, names, into))):
+            token, size = file_stat(os.stat(kept)), os.path.getsize(kept)
+            found.append({"of": entry, "start": size, "token": token, "digest": file_digest(kept, size)})
+    return found
+
+
+def read(sources: list[str], held: Sequence[Json] = ()) -> Iterator[Frame]:
+    """Leaves out the start of a file where it is the same as what the other end has `held`."""
+    for path, entry in _entries(sources):
+        if entry["kind"] != "file":
+            yield entry, b""
+            continue
+        parts = (part for part in held if part["of"] == entry)
+        part = next((part for part in parts if file_digest(path, part["start"]) == part["digest"]), {})
+        with open(path, "rb") as file:
+            yield {**entry, "start": file.seek(part.get("start", 0)), "token": part.get("token")}, b""
+            while block := file.read(BLOCK):
+                yield {"more": True}, block
+        yield {"more": False}, b""
 
 
 def write(frames: Iterator[Frame], destination: str, names: list[str]) -> list[int]:
     """`names` has one for each source. Returns the numbers of files and bytes."""
-    into = os.path.isdir(destination) or destination.endswith("/") or len(names) > 1
-    files = size = 0
+    into, files, size = _goes_into(destination, names), 0, 0
     for entry, _ in frames:
         if into:
             os.makedirs(destination, exist_ok=True)
-        top = os.path.realpath(
-            os.path.join(destination, local_name(names[entry["source"]])) if into else destination
-        )
-        path = os.path.join(top, *map(local_name, entry["parts"]))
-        if entry["parts"] and os.path.commonpath([top, _real_place(path)]) != top:
-            raise AgentError(f"{path} would be written outside {top}")
+        path = _place(entry, destination, names, into)
         if entry["kind"] == "folder":
             os.makedirs(path, entry["mode"] & 0o777 | 0o700, exist_ok=True)
         else:
             size += _write_file(path, entry, frames)
             files += 1
     return [files, size]
+
+
+def _goes_into(destination: str, names: list[str]) -> bool:
+    return os.path.isdir(destination) or destination.endswith("/") or len(names) > 1
+
+
+def _place(entry: Json, destination: str, names: list[str], into: bool) -> str:
+    top = os.path.realpath(
+        os.path.join(destination, local_name(names[entry["source"]])) if into else destination
+    )
+    path = os.path.join(top, *map(local_name, entry["parts"]))
+    if entry["parts"] and os.path.commonpath([top, _real_place(path)]) != top:
+        raise AgentError(f"{path} would be written outside {top}")
+    return path
+
+
+def _kept_part(path: str) -> str:
+    folder, name = os.path.split(path)
+    return f"{folder}/{PARTIAL_COPY}{zlib.crc32(os.fsencode(name)):08x}"
 
 
 def _on_host(project: str, path: str) -> str:
@@ -71,46 +122,68 @@ def _real_place(path: str) -> str:
     return os.path.normpath(os.path.join(os.path.realpath(folder), name))
 
 
-def _read_entry(path: str, info: os.stat_result, entry: Json) -> Iterator[Frame]:
+def _entries(sources: list[str]) -> Iterator[tuple[str, Json]]:
+    """A source that is a link is followed. Links inside a folder stay links."""
+    for index, source in enumerate(sources):
+        info = os.stat(source)
+        if not (stat.S_ISDIR(info.st_mode) or stat.S_ISREG(info.st_mode)):
+            raise AgentError(f"{source} is neither a file nor a folder")
+        yield from _entries_at(source, info, {"source": index, "parts": []})
+
+
+def _entries_at(path: str, info: os.stat_result, entry: Json) -> Iterator[tuple[str, Json]]:
     entry = {**entry, "mode": info.st_mode, "mtime": info.st_mtime_ns}
     if stat.S_ISLNK(info.st_mode):
-        yield {**entry, "kind": "link", "target": host_name(os.readlink(path))}, b""
+        yield path, {**entry, "kind": "link", "target": host_name(os.readlink(path))}
     elif stat.S_ISDIR(info.st_mode):
-        yield {**entry, "kind": "folder"}, b""
+        yield path, {**entry, "kind": "folder"}
         for name in sorted(os.listdir(path)):
             child = os.path.join(path, name)
-            yield from _read_entry(
+            yield from _entries_at(
                 child, os.lstat(child), {**entry, "parts": [*entry["parts"], host_name(name)]}
             )
     elif stat.S_ISREG(info.st_mode):
-        with open(path, "rb") as file:
-            yield {**entry, "kind": "file"}, b""
-            while block := file.read(BLOCK):
-                yield {"more": True}, block
-        yield {"more": False}, b""
+        yield path, {**entry, "kind": "file", "size": info.st_size}
 
 
 def _write_file(path: str, entry: Json, frames: Iterator[Frame]) -> int:
-    """It replaces the old file only once it is whole."""
+    """It replaces the old file only once it is whole. Until then, no other copy knows the name it has."""
     if os.path.exists(path) and not (os.path.isfile(path) or os.path.islink(path)):
         raise AgentError(f"{path} exists, and is not a file")
     if not os.path.isdir(folder := os.path.dirname(path)):
         raise AgentError(f"there is no folder {folder}")
-    partial, size = f"{folder}/.partial-{os.urandom(6).hex()}", 0
+    partial, kept, size = f"{folder}/{PARTIAL_COPY}{os.urandom(6).hex()}", _kept_part(path), 0
     try:
         if entry["kind"] == "link":
             os.symlink(local_name(entry["target"]), partial)
         else:
-            with open(os.open(partial, os.O_WRONLY | os.O_CREAT, entry["mode"] & 0o777), "wb") as file:
-                for header, block in frames:
-                    size += file.write(block)
-                    if not header["more"]:
-                        break
-                else:
-                    raise AgentError(f"the copy of {path} was cut short")
+            if entry["start"]:
+                os.rename(kept, partial)
+                if file_stat(os.stat(partial)) != entry["token"]:
+                    raise AgentError(f"another copy has written to {path} meanwhile")
+            elif os.path.lexists(kept):
+                os.unlink(kept)
+            size = entry["start"] + _append(partial, entry["mode"], frames)
             os.utime(partial, ns=(entry["mtime"], entry["mtime"]))
         os.replace(partial, path)
-    finally:
-        if os.path.lexists(partial):
+    except BaseException as error:
+        # After an OSError the disk may be full.
+        is_large = os.path.isfile(partial) and entry.get("size", 0) >= RESUMED_FROM_BYTES
+        if is_large and not isinstance(error, OSError):
+            os.replace(partial, kept)
+        elif os.path.lexists(partial):
             os.unlink(partial)
+        raise
     return size
+
+
+def _append(path: str, mode: int, frames: Iterator[Frame]) -> int:
+    """Returns the number of bytes. A file that is to be read-only stays writable until it is whole."""
+    size = 0
+    with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, mode & 0o777 | 0o600), "wb") as file:
+        for header, block in frames:
+            size += file.write(block)
+            if not header["more"]:
+                os.chmod(path, os.stat(path).st_mode & (mode | 0o177) & 0o777)
+                return size
+    raise AgentError("the copy was cut short")

@@ -11,6 +11,9 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Iterator
 
+PARTIAL_COPY = ".trainrig-partial-"
+"""The start of the name that `cp` gives a file until it is whole."""
+
 
 def file_stat(status: os.stat_result) -> str:
     """Size and modification time, which identify one version of a file."""

@@ -23,6 +23,8 @@ if TYPE_CHECKING:
     Unfinished = tuple[str, str, int, str]
     """A file's path and stat, and the number and the digest of its bytes that have arrived."""
 
+RESUMED_FROM_BYTES = 8 << 20
+"""For a file of this size, it is worth a round trip to ask what an earlier command left of it."""
 _RECORDS_A_FRAME = 500
 
 

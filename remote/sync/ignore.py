@@ -9,9 +9,11 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from trainrig.inventories.encoding import decode_text
+from trainrig.remote.agent.files import PARTIAL_COPY
 from trainrig.remote.sync.patterns import Rules
 
 _NEVER_NAMED = {b".git", b".venv"}
+_PARTIAL_COPY = PARTIAL_COPY.encode()
 _UTF16_MARKS = (b"\xff\xfe", b"\xfe\xff")
 _IGNORED = ("--ignored", "--exclude-standard")
 
@@ -48,7 +50,8 @@ class Ignore:
         return here
 
     def excludes(self, path: bytes, is_folder: bool) -> bool:
-        if path in self.never or path.rpartition(b"/")[2] in _NEVER_NAMED:
+        name = path.rpartition(b"/")[2]
+        if path in self.never or name in _NEVER_NAMED or name.startswith(_PARTIAL_COPY):
             return True
         if (verdict := _verdict(self.own, self.prefix + path, is_folder)) is not None:
             return verdict

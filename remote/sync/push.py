@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from trainrig.remote.agent import trees
 from trainrig.remote.agent.files import size_of
-from trainrig.remote.agent.transfer import Outgoing, pack, resume
+from trainrig.remote.agent.transfer import RESUMED_FROM_BYTES, Outgoing, pack, resume
 from trainrig.remote.errors import RemoteError
 from trainrig.remote.progress import Progress, no_progress
 from trainrig.remote.session import Frame, Session
@@ -16,8 +16,6 @@ from trainrig.remote.sync.tree import Tree
 
 UNKNOWN = "unknown"
 _SHARED_BYTES = 8 << 20
-_RESUMED_FROM_BYTES = 8 << 20
-"""For a file of this size, it is worth a round trip to ask what an earlier command left of it."""
 
 
 @dataclass(frozen=True)
@@ -74,7 +72,7 @@ def push(
     def attempt() -> dict[str, list[str]]:
         nonlocal is_retry
         was_cut, is_retry = is_retry, True
-        asks = was_cut or any(size_of(file.stat) >= _RESUMED_FROM_BYTES for file in difference.send)
+        asks = was_cut or any(size_of(file.stat) >= RESUMED_FROM_BYTES for file in difference.send)
         unfinished = session.call_once(trees.unfinished, name) if asks else None
         todo = (compare(session, name, tree) if was_cut else None) or difference
         frames = _frames(*resume(todo.send, unfinished), progress, shared)

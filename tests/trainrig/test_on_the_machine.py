@@ -22,6 +22,7 @@ from trainrig.provision.loopback.hosts import start_host, stop_host
 from trainrig.provision.loopback.keys import generate_key
 from trainrig.remote.agent import copying
 from trainrig.remote.agent.wire import AgentError
+from trainrig.remote.sync.tree import scan_project
 
 needs_openssh = pytest.mark.skipif(not shutil.which("ssh"), reason="needs OpenSSH")
 EVERY_BYTE = bytes(range(256)) + b"\r\n\x1b[31m no newline"
@@ -130,6 +131,26 @@ def test_cp_copies_either_way_with_names_as_typed(rig, host, monkeypatch):
         with pytest.raises(TrainrigError, match=message):
             project.cp(sources, destination)
     assert (back / odd).read_bytes() == content
+
+
+@pytest.mark.parametrize("direction", ["up", "down"])
+@pytest.mark.parametrize("is_damaged", [False, True])
+def test_a_large_copy_goes_on_where_it_was_cut(rig, servers, direction, is_damaged):
+    server, content = servers.add("a"), os.urandom(24_000_000)
+    source, target = (rig.project, server.home)[:: 1 if direction == "up" else -1]
+    (source / "big").write_bytes(content)
+    (source / "big").chmod(0o444)
+    command = "cp", *(("big", "a:~/") if direction == "up" else ("a:~/big", "."))
+    server.relay.cut_at = 20_000_000
+    rig(*command, code=1)
+    (kept,) = eventually(lambda: list(target.glob(".trainrig-partial-" + "?" * 8)))
+    assert not (target / "big").exists() and kept.name not in scan_project(rig.project).files
+    size, before = kept.stat().st_size, server.relay.bytes_passed
+    kept.write_bytes(bytes(size)) if is_damaged else None
+    rig(*command)
+    assert (target / "big").read_bytes() == content and (target / "big").stat().st_mode & 0o777 == 0o444
+    assert (server.relay.bytes_passed - before < len(content) - size / 2) != is_damaged
+    assert not list(target.glob(".trainrig-partial-*"))
 
 
 def test_the_paths_of_cp_may_be_named_like_tasks():

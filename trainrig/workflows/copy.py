@@ -46,22 +46,33 @@ def copy(
     target, names = find_hosts(context, or_last_used=True), [copying.name_of(path) for path in paths]
     names = names if to_host is None else list(map(host_name, names))
 
+    def counted(frames: Iterator[Frame], session: Session, total: int) -> Iterator[Frame]:
+        done, report = 0, progress.part(session)
+        for header, block in frames:
+            yield header, block
+            report(done := done + header.get("start", 0) + len(block), max(done, total))
+
     def upload(session: Session) -> Copied:
         group.log_in(session)
-        counts = session.upload(copying.read(paths), copying.receive, target.folder, to_path, names)
-        return Copied(session.host.name, *counts)
+        total, large = copying.measure(paths)
+        held = session.call(copying.unfinished_on_host, target.folder, large, to_path, names) if large else []
+        frames = counted(copying.read(paths, held), session, total)
+        return Copied(
+            session.host.name, *session.upload(frames, copying.receive, target.folder, to_path, names)
+        )
 
     def download(session: Session) -> Copied:
         counts: list[int] = []
 
         def save(frames: Iterator[Frame]) -> None:
-            counts.extend(copying.write(frames, to_path, names))
+            counts.extend(copying.write(counted(frames, session, total), to_path, names))
 
         group.log_in(session)
-        session.download(save, copying.send, target.folder, paths)
+        total, large = session.call(copying.measure_on_host, target.folder, paths)
+        session.download(save, copying.send, target.folder, paths, copying.unfinished(large, to_path, names))
         return Copied(session.host.name, *counts)
 
-    with ConnectionGroup(context, target) as group:
+    with ConnectionGroup(context, target) as group, context.progress("Copying") as progress:
         try:
             return [download(group.sessions[0])] if to_host is None else group.each(upload)
         except (AgentError, OSError) as error:
