@@ -42,8 +42,10 @@ def file_digest(path: str, end: int | None = None) -> str:
     import hashlib
 
     digest = hashlib.sha256()
-    with open(path, "rb") as file:
-        while data := file.read(BLOCK if end is None else min(BLOCK, end - file.tell())):
+    with open(path, "rb", buffering=0) as file:
+        left = os.fstat(file.fileno()).st_size if end is None else end
+        while left and (data := file.read(min(BLOCK, left))):
+            left -= len(data)
             digest.update(data)
     return digest.hexdigest()
 

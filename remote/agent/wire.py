@@ -42,12 +42,12 @@ class Message:
         _TYPES[cls.__name__] = cls
 
     def __init__(self, *values: object, **named: object) -> None:
-        cls = type(self)
-        named.update({cls._fields[index]: value for index, value in enumerate(values)})
-        for name in cls._fields:
-            vars(self)[name] = named.pop(name) if name in named else getattr(cls, name)
-        if named:
-            raise TypeError(f"{cls.__name__} has no field {next(iter(named))}")
+        cls, own = type(self), vars(self)
+        own.update(zip(cls._fields, values))  # noqa: B905 (hosts may have Python 3.8)
+        for name in cls._fields[len(values) :]:
+            own[name] = named.pop(name) if name in named else getattr(cls, name)
+        if named or len(values) > len(cls._fields):
+            raise TypeError(f"{cls.__name__} has no field {next(iter(named), len(values))}")
 
     @classmethod
     def from_record(cls, record: Mapping[str, Any]) -> Self:

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import os
+import sys
 
 from ..agent import overflow, paths
-from ..agent.files import remove_path
+from ..agent.files import remove_path, write_all
 from ..agent.records import write_anywhere
 from ..agent.wire import BLOCK, AgentError
 from .model import PROGRESS, decode_layer, decode_part, encode_layer
@@ -24,6 +25,8 @@ if TYPE_CHECKING:
 
 _PIECES_A_FRAME = 3000
 _CACHED_LISTINGS = 64
+_LISTED_FROM_FILES = 100
+"""For more files than this, one listing of the store spares a look for each that is absent."""
 
 
 def store_of(run: str) -> Store:
@@ -40,8 +43,8 @@ def new_digest(data: bytes = b"") -> Any:
     return hashlib.sha256(data)
 
 
-def set_attributes(place: str, file: File) -> None:
-    os.chmod(place, file.mode & 0o777)
+def set_attributes(place: str, file: File, least_mode: int = 0) -> None:
+    os.chmod(place, file.mode & 0o777 | least_mode)
     os.utime(place, ns=(file.mtime_ns, file.mtime_ns))
 
 
@@ -152,11 +155,15 @@ class Store:
         return [(name, 0, -1) for name in {n for part in parts for n in part.layers} if self.size(name) < 0]
 
     def lacking(self, files: Iterable[File]) -> list[Range]:
+        files = list(files)
         sizes: dict[str, int] = {}
+        may_be_here = self._names().__contains__ if len(files) > _LISTED_FROM_FILES else bool
         for file in files:
-            if not self.has(file):
-                sizes[file.content] = max(file.size, sizes.get(file.content, 0))
-        return [(name, _size(self._receiving(name)), size) for name, size in sizes.items()]
+            if (name := file.content) and not (may_be_here(name) and self.has(file)):
+                sizes[name] = max(file.size, sizes.get(name, 0))
+        return [
+            (name, _size(self._receiving(name)) if may_be_here(name) else 0, n) for name, n in sizes.items()
+        ]
 
     def frames(self, wanted: Iterable[Range]) -> Iterator[Frame]:
         pieces: list[tuple[str, int, int, int]] = []
@@ -178,10 +185,14 @@ class Store:
                         break
         yield {"pieces": pieces}, bytes(block)
 
-    def receive(self, frames: Iterable[Frame], on_bytes: Callable[[int], object] = bool) -> None:
-        """Takes in what `frames` sends. After a lost connection, `lacking` says where to go on."""
+    def receive(self, frames: Iterable[Frame], on_bytes: Callable[[int], object] = bool) -> set[str]:
+        """Takes in what `frames` sends, and returns the names of the contents that are whole and verified.
+
+        After a lost connection, `lacking` says where to go on.
+        """
         os.makedirs(f"{self.root}/contents", exist_ok=True)
         digests: dict[str, Any] = {}
+        verified: set[str] = set()
         for header, block in frames:
             rest = memoryview(block)
             for name, position, length, end in header["pieces"]:
@@ -195,16 +206,18 @@ class Store:
                         _update(digests[name], partial, position)
                 _write_at(partial, position, data)
                 digests[name].update(data)
-                if position + length == end:
-                    self.accept(partial, name, digests.pop(name).hexdigest())
+                if position + length == end and self.accept(partial, name, digests.pop(name).hexdigest()):
+                    verified.add(name)
             on_bytes(len(block))
+        return verified
 
-    def accept(self, partial: str, name: str, sha256: str) -> None:
+    def accept(self, partial: str, name: str, sha256: str) -> bool:
         """Gives a received file its name, or drops it if it is not what that name says."""
         if sha256 == name:
             os.replace(partial, self.own_place(name))
         else:
             os.unlink(partial)
+        return sha256 == name
 
     def discard(self, name: str) -> None:
         remove_path(place := self.own_place(name))
@@ -238,6 +251,10 @@ class Store:
         for layers in listings:
             names = names - self._contents(list(layers))
         return names - {file.stream for part in kept for file in part.growing.values()}
+
+    def _names(self) -> set[str]:
+        """Returns the names of the contents of which anything may be here."""
+        return {name.partition(".")[0] for name in overflow.names_in(f"{self.root}/contents")}
 
     def _contents(self, layers: list[str]) -> set[str]:
         try:
@@ -280,9 +297,16 @@ def _size(path: str) -> int:
 
 
 def _write_at(path: str, position: int, data: memoryview) -> None:
-    with open(os.open(path, os.O_WRONLY | os.O_CREAT, 0o600), "wb") as file:
-        file.seek(position)
-        file.write(data)
+    file = os.open(path, os.O_WRONLY | os.O_CREAT, 0o600)
+    try:
+        if position:
+            os.lseek(file, position, os.SEEK_SET)
+        write_all(file, data)
+        if len(data) > BLOCK // 2 and sys.platform == "linux":
+            # This starts the write to the disk, for which a flush at the end would have to wait.
+            os.posix_fadvise(file, position, len(data), os.POSIX_FADV_DONTNEED)
+    finally:
+        os.close(file)
 
 
 def _update(digest: Any, path: str, end: int) -> None:

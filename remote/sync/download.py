@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import os
 import re
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING
@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 
 _RATE_FROM_BYTES = 1 << 20
 _METRICS, _METRICS_BYTES = re.compile(r"\.(jsonl?|[ct]sv|txt|log)$|\.tfevents\."), 1 << 20
-_FLUSHERS = 32  # A disk takes many small files in one flush.
+_FLUSHED_ONE_BY_ONE = 32
 
 
 class TooLarge(RemoteError):
@@ -185,15 +185,18 @@ class Download:
                 continue
             is_listed = not parts[-1].ended and any(part.layers == other.layers for other in held)
             files, began = (part.growing if is_listed else store.files(part)).values(), time.monotonic()
-            size = self._fetch(session, store.lacking(files), progress)
+            unverified = self._fetch(session, wanted := store.lacking(files), progress)
+            size = _bytes_in(wanted)
             if size >= _RATE_FROM_BYTES and not part.rank:
                 self._copy.note(
                     bytes_a_second=size / (time.monotonic() - began), clock_ahead=self._clock_ahead
                 )
             elif part.cut and not part.rank:
                 self._copy.note(clock_ahead=self._clock_ahead)
-            self._fetch(session, store.lacking(files), progress)  # What arrived damaged has been dropped.
-            if store.lacking(files):
+            # What arrived damaged has been dropped.
+            doubtful = [file for file in files if file.content in unverified]
+            self._fetch(session, store.lacking(doubtful), progress)
+            if store.lacking(doubtful):
                 raise RemoteError(f"{session.host.name}: a result keeps differing from its digest.")
             store.add(part)
             held.append(part)
@@ -234,28 +237,38 @@ class Download:
             spared=(name for parts in self._offered.values() for part in parts for name in part.layers)
         )
 
-    def _fetch(self, session: Session, wanted: list[Range], progress: Progress) -> int:
-        """Returns the number of bytes."""
+    def _fetch(self, session: Session, wanted: list[Range], progress: Progress) -> set[str]:
+        """Returns the names of those that no digest has confirmed."""
         if not wanted:
-            return 0
-        size = sum(max(0, end - start) for _, start, end in wanted)
-        self._total += size
+            return set()
+        self._total += _bytes_in(wanted)
+        verified: set[str] = set()
 
         def count(received: int) -> None:
             self._done += received
             progress(min(self._done, self._total), self._total)
 
         def receive(frames: Iterator[Frame]) -> None:
-            self._store.receive(frames, count)
+            verified.update(self._store.receive(frames, count))
 
         session.download(receive, offers.send, self._run, wanted)
-        files = [self._store.own_place(name) for name, _, _ in wanted if not is_stream(name)]
-        batches = [files[first::_FLUSHERS] for first in range(min(len(files), _FLUSHERS))]
-        raise_failures([each for each in gather(_flush, batches) if isinstance(each, Exception)])
-        return size
+        _flush([self._store.own_place(name) for name in verified])
+        return {name for name, _, _ in wanted} - verified
+
+
+def _bytes_in(wanted: list[Range]) -> int:
+    return sum(max(0, end - start) for _, start, end in wanted)
 
 
 def _flush(paths: list[str]) -> None:
-    for path in paths:
-        with suppress(FileNotFoundError), open(path, "rb", buffering=0) as file:
-            os.fsync(file.fileno())
+    """Waits until the files are on the disk. Linux can flush many in one call for their file system."""
+    at_once = len(paths) > _FLUSHED_ONE_BY_ONE and sys.platform == "linux"
+    for path in paths[:1] if at_once else paths:
+        with open(path, "rb", buffering=0) as file:
+            if not at_once:
+                os.fsync(file.fileno())
+                continue
+            import ctypes
+
+            if ctypes.CDLL(None, use_errno=True).syncfs(file.fileno()):
+                raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))

@@ -7,6 +7,7 @@ import json
 import os
 import shutil
 from collections.abc import Collection
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -25,6 +26,8 @@ from trainrig.remote.snapshots.model import File
 from trainrig.remote.snapshots.store import Store, copy_range, is_stream, set_attributes
 from trainrig.remote.sync.mirror import holds
 
+_USABLE = 0o600
+"""The user can always read and change their copy."""
 _UNUSABLE_NAME = (errno.ENAMETOOLONG, errno.EINVAL, errno.EILSEQ)
 
 
@@ -45,7 +48,7 @@ class Folders(Store):
 
     def __init__(self, root: Path, run_folder: Path) -> None:
         super().__init__(str(root))
-        self._run_folder = run_folder
+        self._run_folder = str(run_folder)
         self._shown: dict[Place, _Shown] = {}
         self._growing: set[Place] = set()
         self._sources: dict[str, list[Place]] = {}
@@ -77,6 +80,12 @@ class Folders(Store):
                     return self.file_at(place)
         return self.own_place(name)
 
+    def discard(self, name: str) -> None:
+        """Nothing overflows at home."""
+        with suppress(FileNotFoundError):
+            os.unlink(self.own_place(name))
+        self._layers.pop(name, None)
+
     def shown_at(self, place: Place) -> File | None:
         return self._shown[place].file if place in self._shown else None
 
@@ -101,11 +110,16 @@ class Folders(Store):
             if content and not os.path.exists(self.own_place(content)) and self._is_intact(place):
                 link_or_copy(self.file_at(place), self.own_place(content))
         for place in gone:
-            if self._is_intact(place) and _lies_in(self._run_folder / place.top, local_name(place.path)):
+            if self._is_intact(place) and _lies_in(Path(self._run_folder, place.top), local_name(place.path)):
                 remove_with_empty_folders(f"{self._run_folder}/{place.top}", place.path)
             del self._shown[place]
         linked: dict[str, tuple[str, File]] = {}
-        self.missing = [place for place, file in changed.items() if not self._put(place, file, linked)]
+        made: set[str] = set()
+        self.missing = [
+            place
+            for place, file in changed.items()
+            if not (self._put_new(place, file, linked, made) or self._put(place, file, linked, made))
+        ]
         self.signature = None if self.missing else signature
         self._save(is_whole)
         for place, file in changed.items():
@@ -130,7 +144,26 @@ class Folders(Store):
         for place in filter(self._is_intact, self._growing):
             self.discard(self._shown[place].file.stream)
 
-    def _put(self, place: Place, file: File, linked: dict[str, tuple[str, File]]) -> bool:
+    def _put_new(self, place: Place, file: File, linked: dict[str, tuple[str, File]], made: set[str]) -> bool:
+        """Links a content that is shown nowhere else to a free name in a folder that was just `made`.
+
+        That is the usual case, and takes a third of the system calls. In any other, it returns False.
+        """
+        if file.stream or not file.sha256 or os.path.dirname(target := self.file_at(place)) not in made:
+            return False
+        try:
+            status = os.lstat(source := self.own_place(file.sha256))
+            if status.st_nlink != 1 or status.st_size != file.size:
+                return False
+            set_attributes(source, file, _USABLE)
+            os.link(source, target)
+        except OSError:
+            return False
+        linked[file.sha256] = place.path, file
+        self._shown[place] = _Shown(file, file_stat(os.lstat(target)))
+        return True
+
+    def _put(self, place: Place, file: File, linked: dict[str, tuple[str, File]], made: set[str]) -> bool:
         target, old, spare = (
             self.file_at(place),
             self.shown_at(place),
@@ -146,7 +179,7 @@ class Folders(Store):
             and self._is_intact(place)
         ):
             copy_range(self.place(file.stream), target, old.size, file.size)
-            set_attributes(target, file.updated(mode=file.mode | 0o600))
+            set_attributes(target, file, _USABLE)
         else:
             os.makedirs(f"{self.root}/contents", exist_ok=True)
             remove_path(spare)
@@ -163,16 +196,21 @@ class Folders(Store):
                 else:
                     shutil.copyfile(source, spare)
                     os.truncate(spare, file.size)
-                set_attributes(spare, file.updated(mode=file.mode | 0o600))
+                set_attributes(spare, file, _USABLE)
             try:
                 os.makedirs(top := f"{self._run_folder}/{place.top}", exist_ok=True)
+                made.clear()  # This file may take the place of a folder.
                 os.replace(spare, make_room(top, place.path))
+                made.add(os.path.dirname(target))
             except OSError as error:
                 if error.errno not in _UNUSABLE_NAME:
                     raise
                 return False
         self._shown[place] = _Shown(file, file_stat(os.lstat(target)))
         return True
+
+    def _names(self) -> set[str]:
+        return super()._names().union(self._sources)
 
     def _is_intact(self, place: Place) -> bool:
         try:

@@ -49,6 +49,7 @@ class SnapshotCopy:
     def __init__(self, output: Path, work: Path, notes: Path) -> None:
         """`work` is rank 0's. It lies in the run's folder, like `output` and the private `notes`."""
         self.folder, self.work, self._notes = output, work, notes
+        self._tops = {"output": output.name, "work": str(work.relative_to(output.parent))}
         self.store = Folders(notes, output.parent)
 
     @contextmanager
@@ -211,9 +212,9 @@ class SnapshotCopy:
         return [part for part in newest_parts(self.store.parts()) if not part.rank]
 
     def _top(self, top: str) -> str:
-        if top not in ("output", "work"):
+        if top not in self._tops:
             raise RemoteError(f"Refusing to write to {top!r}.")
-        return str((self.folder if top == "output" else self.work).relative_to(self.folder.parent))
+        return self._tops[top]
 
     def _places(self, part: Part, path: str) -> list[Place]:
         """A later rank's output is shown under its host, and in `output/` unless a lower rank has it."""
