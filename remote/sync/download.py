@@ -110,9 +110,9 @@ class Download:
         With `older`, it also takes the snapshots to fall back to. Returns what is left out.
         """
         copy, store = self._copy, self._store
+        session.retry(lambda: self._ask(session, rank, None, final=True))  # Other ranks need not wait for it.
         with copy.open():
             copy.folder.mkdir(exist_ok=True)
-            session.retry(lambda: self._ask(session, rank, None, final=True))
             if not (parts := self._offered[rank]):
                 return []
             parts = [*session.call(offers.offer_older, self._run), *parts] if older else parts
