@@ -43,7 +43,7 @@ class Message:
 
     def __init__(self, *values: object, **named: object) -> None:
         cls, own = type(self), vars(self)
-        own.update(zip(cls._fields, values))  # noqa: B905 (hosts may have Python 3.8)
+        own.update(zip(cls._fields, values))
         for name in cls._fields[len(values) :]:
             own[name] = named.pop(name) if name in named else getattr(cls, name)
         if named or len(values) > len(cls._fields):

@@ -10,7 +10,6 @@ import threading
 import time
 from queue import Empty, SimpleQueue
 
-from ..agent.peers import Line
 from ..agent.wire import Message, dumps, loads
 from .evidence import Write
 from .model import Save
@@ -21,7 +20,7 @@ if TYPE_CHECKING:
     from collections.abc import Callable
     from typing import Literal
 
-    from ..agent.peers import Peers
+    from ..agent.peers import Line, Peers
     from .evidence import History
 
     Ending = Literal["", "finished", "done", "exited", "died", "failed"]
@@ -239,6 +238,8 @@ class Leader:
             threading.Thread(target=self._listen, args=[connection], daemon=True).start()
 
     def _listen(self, connection: socket.socket) -> None:
+        from ..agent.peers import Line
+
         rank, line = None, Line(connection)
         for text in line:
             report: Report = loads(text)
@@ -295,6 +296,8 @@ class Follower:
         return next((order for order in late if order.kind == "end"), Order("end"))
 
     def _talk(self, peers: Peers, leg: int) -> None:
+        from ..agent.peers import Line
+
         try:
             line = Line(next(peers.connections("line", leg)))
         except OSError:

@@ -17,7 +17,6 @@ from trainrig.remote.parallel import gather, raise_failures
 from trainrig.remote.progress import Progress, no_progress
 from trainrig.remote.snapshots import offers
 from trainrig.remote.snapshots.model import File, Part, Save
-from trainrig.remote.snapshots.store import is_stream
 from trainrig.remote.sync.mirror import FINAL_ROUNDS
 from trainrig.remote.sync.snapshots import SnapshotCopy
 

@@ -12,6 +12,7 @@ from trainrig.images import rendering
 from trainrig.inventories.schema import Inventory
 from trainrig.jobs.keras import with_profile
 from trainrig.jobs.spec import JobOptions, new_spec, save_spec
+from trainrig.remote.bundle import agent_payload
 from trainrig.remote.parallel import in_background
 from trainrig.results.outcome import RunOutcome
 from trainrig.results.runs import RunFolder
@@ -51,6 +52,8 @@ def train_on(
             from trainrig.workflows.interactive import interact, own_terminal
 
             rendering.preload()
+            if not group.info:  # No host has answered yet, and a new one will ask for the agent.
+                agent_payload()
         if not any(request.count for request in card_requests(group, spec).values()) and not spec.queue:
             refuse_if_busy(group, may_queue=True)
         confirm_large_upload(context, spec.workspace.code, group)
