@@ -44,7 +44,9 @@ def seconds_bought(offer: Offer, inventory: Inventory) -> float:
 def most_it_can_cost(cluster: Cluster, now: float = 0, except_after_now: Collection[str] = ()) -> float:
     """Returns what the machines cost at their ceilings if each runs to its end, or those named until now."""
     costs = (
-        rental.cost(lambda offer: offer.ceiling, 0, now if rental.name in except_after_now else math.inf)
+        rental.cost(lambda offer: offer.ceiling, 0, now)
+        if rental.name in except_after_now and now < rental.bills_until
+        else rental.most_cost
         for rental in cluster.rentals
         if rental.deadline
     )

@@ -59,10 +59,15 @@ class Rental:
     def machine_id(self) -> str | None:
         return self.hosts[0].machine_id if self.hosts else None
 
-    @property
+    @cached_property
     def bills_until(self) -> float:
         """The latest time at which it stops billing, if nobody acts."""
         return min(self.end or math.inf, self.deadline or math.inf, self.start + (self.lifetime or math.inf))
+
+    @cached_property
+    def most_cost(self) -> float | None:
+        """What it costs in all if nobody acts, at the ceiling for the time that is not settled."""
+        return self.cost(lambda offer: offer.ceiling, 0, math.inf)
 
     def was_reclaimed_by(self, now: float) -> bool:
         """Tells whether the cloud has taken it. One that has only had its notice can still be reached."""
