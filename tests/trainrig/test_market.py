@@ -136,6 +136,17 @@ def test_plan_prices_the_finish(rig, spot):
 
 
 @slow
+def test_plan_says_that_more_regions_help_where_spot_has_only_one(rig, spot):
+    def notes(*more):
+        return " ".join(rig("plan", "--rehearse", "--json", *more).json["notes"])
+
+    spot.inventory(machines={"zones": [], "regions": ["us-east-1"]})
+    assert "only in us-east-1. More `machines.regions` help more" in notes()
+    assert "More `machines.regions`" not in notes("--set", "machines.regions=[us-east-1,us-west-2]")
+    assert "More `machines.regions`" not in notes("--set", "machines.spot=false")
+
+
+@slow
 def test_a_first_launch_that_waits_survives_a_kill_and_keeps_its_finish_time(rig, spot):
     spot.inventory("tpu", limits={"finish_within": "4h"}, job={"duration": "1h"})
     spot.cloud.fail("no_capacity")

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 from trainrig.cluster.keras import keras_suggestion
 from trainrig.cluster.local_data import file_sizes, sources_of
-from trainrig.cluster.outlook import first_outlook
+from trainrig.cluster.outlook import first_outlook, wants_spot
 from trainrig.cluster.workspace import Workspace
 from trainrig.context import Context
 from trainrig.formats import counted, money, size
@@ -78,6 +78,7 @@ def make_plan(
         notes.append("`job.storage` is none, so results not fetched by the deadline are destroyed.")
     if found.rents:
         notes += _notes_on_time(inventory, offers, found.rehearsal)
+        notes += _notes_on_regions(inventory, offers)
     elif inventory.limits.finish_within:
         notes.append("`limits.finish_within` has no effect, because nothing is rented.")
     costs = [_bucket_cost(inventory, offers, *each) for each in buckets.terms.items()] if buckets else []
@@ -103,6 +104,16 @@ def _notes_on_time(inventory: Inventory, offers: tuple[Offer, ...], rehearsal: b
         yield "Without `job.duration`, nothing is waited for until the job has reported its progress."
     elif advise(outlook).late:
         yield "`job.duration` and a launch take longer than the time to finish in, so the job will be late."
+
+
+def _notes_on_regions(inventory: Inventory, offers: tuple[Offer, ...]) -> Iterator[str]:
+    if wants_spot(inventory) and len({*inventory.machines.regions, *(offer.region for offer in offers)}) == 1:
+        traffic = ", and saves from outside the bucket's region are billed as traffic"
+        has_bucket = bool(inventory.job.storage or inventory.wants_own_bucket)
+        yield (
+            f"Spot is sought only in {offers[0].region}. More `machines.regions` help more against shortages "
+            f"than any rule for waiting. Each needs its own quota{traffic * has_bucket}."
+        )
 
 
 def _check_buckets(context: Context, found: Plan, needs_data: bool) -> BucketCheck | None:
