@@ -1,21 +1,19 @@
-"""A spot market as a table of when each zone had machines, and a job replayed on it under a policy."""
+"""A spot market as a table of when each zone had machines, and the least that a job could cost on it."""
 
 from __future__ import annotations
 
 import json
 import math
 import random
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
 from pydantic import BaseModel, Field, ValidationError
 
-from trainrig.provision.spot_policy import Advice, Lease, Outlook, advise, safety_margin
-
 HOUR = 3600
-Policy = Callable[[Outlook], Advice]
+_SPIKE_HOURS, _LEAST_SPIKE = 4, 1.5
 
 
 class BadTraces(ValueError):
@@ -28,6 +26,8 @@ class Market:
     """Seconds."""
     zones: Mapping[str, Sequence[bool]]
     """Whether the whole cluster could be had, at each step."""
+    prices: Mapping[str, Sequence[float]] = field(default_factory=dict)
+    """At each step, for the zones in which spot does not always cost 1."""
 
     def __len__(self) -> int:
         return min(map(len, self.zones.values()))
@@ -41,69 +41,15 @@ class Job:
     within: float = 60 * HOUR
     changeover: float = 12 * 60
     on_demand_price: float = 3
+    budget: float = 1.1
+    """As a multiple of what the job costs on on-demand alone."""
+    saves_every: float = 600
+    is_ideal: bool = False
+    """No work is lost, and only a launch takes time, so machines never overlap."""
 
     def in_steps(self, step: float) -> tuple[int, int, int]:
         """Work, time allowed and changeover."""
         return round(self.work / step), round(self.within / step), max(1, round(self.changeover / step))
-
-
-@dataclass
-class Result:
-    finished: bool = False
-    """On time."""
-    cost: float = 0
-    leases: list[Lease] = field(default_factory=list)
-    decisions: list[tuple[float, Advice]] = field(default_factory=list)
-
-
-def as_run_asks(outlook: Outlook) -> Advice:
-    """With the margin that `run` keeps. The rivals keep only one step."""
-    return advise(
-        replace(outlook, margin=max(outlook.margin, safety_margin(outlook.changeover, outlook.work_left)))
-    )
-
-
-def replay(market: Market, job: Job, policy: Policy = as_run_asks, start: int = 0) -> Result:
-    """The policy never sees the market. Of the zones that it names, the first with machines is launched."""
-    step, result = market.step, Result()
-    work, allowed, changeover = job.in_steps(step)
-    prices, leases = dict.fromkeys(market.zones, 1.0), result.leases
-    running, ready_at, look_at = False, 0, 0.0
-    for tick in range(allowed):
-        now = tick * step
-        if running and (pool := leases[-1].pool) is not None and not market.zones[pool][start + tick]:
-            leases[-1], running, look_at = replace(leases[-1], end=now, reclaimed=True), False, now
-        # The last step before a look is due. As in `run`, a launch is seen through first.
-        if now + step > look_at and not (running and tick < ready_at):
-            advice = policy(
-                Outlook(
-                    now,
-                    prices,
-                    job.on_demand_price,
-                    changeover * step,
-                    tuple(leases),
-                    work_left=work * step,
-                    finish_by=allowed * step,
-                    resumes=True,
-                    margin=step,
-                    began=0,
-                )
-            )
-            result.decisions.append((now, advice))
-            look_at = now + advice.look_again
-            granted = next((zone for zone in advice.try_spot if market.zones[zone][start + tick]), None)
-            if running and (granted is not None or advice.otherwise != "stay"):
-                leases[-1], running = replace(leases[-1], end=now), False
-            if granted is not None or advice.otherwise == "on-demand":
-                leases.append(Lease(granted, now))
-                running, ready_at, look_at = True, tick + changeover, now
-        if running:
-            result.cost += step / HOUR * (job.on_demand_price if leases[-1].pool is None else 1)
-            work -= tick >= ready_at
-            if not work:
-                result.finished = True
-                break
-    return result
 
 
 def least_costs(market: Market, job: Job, starts: Sequence[int]) -> list[float]:
@@ -111,8 +57,8 @@ def least_costs(market: Market, job: Job, starts: Sequence[int]) -> list[float]:
     work, allowed, changeover = job.in_steps(market.step)
     slack, first = allowed - work, np.array(starts)
     rows = [*(np.array(zone[: len(market)]) for zone in market.zones.values()), np.ones(len(market))]
-    prices = np.array([1.0] * len(market.zones) + [job.on_demand_price]) * market.step / HOUR
-    step_cost = np.where(rows, prices[:, None], np.inf).T
+    prices = [market.prices.get(zone, rows[-1]) for zone in market.zones] + [rows[-1] * job.on_demand_price]
+    step_cost = np.where(rows, np.array(prices) * market.step / HOUR, np.inf).T
     launch_cost = np.lib.stride_tricks.sliding_window_view(step_cost, changeover, axis=0).sum(axis=2)
     # The least cost of being ready in a place, and of being anywhere, by start and by steps lost.
     ready = np.full((len(first), len(prices), slack + 1), np.inf)
@@ -204,3 +150,17 @@ def generate(
             is_up = not is_up
         table[f"zone-{zone}"] = row[:length]
     return Market(step, table)
+
+
+def with_spikes(market: Market, seed: int, a_day: float, highest: float) -> Market:
+    """Adds about `a_day` price spikes a day to each zone. Above `highest`, the bid, it has no machines."""
+    prices = {}
+    for zone in market.zones if a_day else ():
+        rng = random.Random(f"{seed} {zone}")
+        row: list[float] = []
+        while len(row) < len(market):
+            row += [1] * math.ceil(rng.expovariate(a_day / (24 * HOUR)) / market.step)
+            steps = math.ceil(rng.expovariate(1 / (_SPIKE_HOURS * HOUR)) / market.step)
+            row += [rng.uniform(min(_LEAST_SPIKE, highest), highest)] * steps
+        prices[zone] = row[: len(market)]
+    return replace(market, prices=prices)

@@ -16,17 +16,18 @@ from benchmarks.spot_market import (
     BadTraces,
     Job,
     Market,
-    as_run_asks,
     generate,
     least_costs,
     read_markets,
-    replay,
+    with_spikes,
 )
 from benchmarks.spot_rivals import RIVALS
+from benchmarks.spot_run import replay
 from trainrig.inventories.durations import format_duration, parse_duration
+from trainrig.provision.spot_policy import advise
 
-POLICIES = {"trainrig": as_run_asks, **RIVALS}
-STARTS = 40
+POLICIES = {"trainrig": advise, **RIVALS}
+_RECORDED_STARTS, _GENERATED_STARTS = 40, 3
 _HOURS_UP_AND_DOWN = ((0.3, 0.3), (1, 4), (3, 1), (4, 16), (12, 3), (48, 24))
 
 
@@ -35,7 +36,7 @@ class Score:
     runs: int = 0
     finished: int = 0
     cost: float = 0
-    """Of the runs that finished on time."""
+    """Of the runs that finished on time and within the budget."""
     least: float = 0
     """Of the same runs, with foresight."""
 
@@ -51,7 +52,7 @@ class Score:
         return ratio if self.finished == self.runs else f"{ratio} ({self.finished} of {self.runs})"
 
 
-def score(market: Market, job: Job, count: int = STARTS) -> dict[str, Score]:
+def score(market: Market, job: Job, count: int) -> dict[str, Score]:
     """By policy, over starts that are evenly spread."""
     last = len(market) - job.in_steps(market.step)[1]
     starts = sorted({last * index // max(1, count - 1) for index in range(count)})
@@ -80,7 +81,7 @@ def _as_json(scores: Mapping[str, Score]) -> dict[str, Any]:
 
 
 def _show(rows: Mapping[str, Mapping[str, Score]]) -> None:
-    print("Cost against foresight, and how many runs finished on time where not all did")
+    print("Cost against foresight, and how many runs kept the time and the budget where not all did")
     lines = [["market", "runs", *POLICIES]]
     lines += [[name, str(row["trainrig"].runs), *map(str, row.values())] for name, row in rows.items()]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
@@ -97,8 +98,12 @@ def _parser() -> argparse.ArgumentParser:
     add("--within", type=parse_duration, default=job.within, help="the time that it has (default: 60h)")
     add("--changeover", type=parse_duration, default=job.changeover, help="of a launch (default: 12m)")
     add("--on-demand", type=float, default=job.on_demand_price, help="as a multiple of spot (default: 3)")
-    add("--starts", type=int, default=STARTS, help="for each market (default: 40)")
-    add("--seed", type=int, default=1, help="of the markets that are generated without --traces")
+    add("--budget", type=float, default=job.budget, help="as a multiple of on-demand alone (default: 1.1)")
+    add("--save-every", type=parse_duration, default=job.saves_every, help="(default: 10m)")
+    add("--spikes", type=float, default=1, metavar="N", help="of the price, a day in each zone (default: 1)")
+    add("--ideal", action="store_true", help="lose no work, and let only launches take time")
+    add("--starts", type=int, help="for each market (default: 40 with --traces, else 3)")
+    add("--seed", type=int, default=1, help="of the spikes, and of the markets without --traces")
     add("--json", action="store_true")
     return parser
 
@@ -106,8 +111,21 @@ def _parser() -> argparse.ArgumentParser:
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = _parser()
     given = parser.parse_args(arguments)
-    job = Job(given.work, given.within, given.changeover, given.on_demand)
-    if min(given.machines, given.starts, job.changeover) < 1 or not 1 <= job.on_demand_price < 1e6:
+    job = Job(
+        given.work,
+        given.within,
+        given.changeover,
+        given.on_demand,
+        given.budget,
+        given.save_every,
+        given.ideal,
+    )
+    starts = (
+        given.starts if given.starts is not None else _RECORDED_STARTS if given.traces else _GENERATED_STARTS
+    )
+    if not (1 <= job.budget < 1e6 and 0 <= given.spikes <= 24):
+        parser.error("--budget must be at least 1, and --spikes from 0 to 24")
+    if min(given.machines, starts, job.changeover) < 1 or not 1 <= job.on_demand_price < 1e6:
         parser.error("--machines, --starts and --on-demand must be at least 1, and --changeover 1s")
     if not job.changeover <= job.work <= job.within - 2 * job.changeover:
         parser.error("--work must be at least one changeover, and leave two of them before --within")
@@ -126,7 +144,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
             )
         if not any(map(any, market.zones.values())):
             print(f"Warning: no zone of {name} ever has {given.machines} machine(s).", file=sys.stderr)
-    rows = {name: score(market, job, given.starts) for name, market in markets.items()}
+    rows = {
+        name: score(with_spikes(market, given.seed, given.spikes, job.on_demand_price), job, starts)
+        for name, market in markets.items()
+    }
     total = {name: sum((row[name] for row in rows.values()), Score()) for name in POLICIES}
     if given.json:
         each = {name: _as_json(row) for name, row in rows.items()}

@@ -1,7 +1,7 @@
 """When to take spot machines, when to wait for them, and when to buy on-demand.
 
-It is pure, and knows what a client can: prices, and how its own launches went. `run` and the replay in
-`benchmarks/` both call `advise`. Times are seconds, and prices are per hour for the whole cluster.
+It is pure, and knows what a client can: prices, and how its own launches went. Times are seconds, and prices
+are per hour for the whole cluster.
 
 Slack is the time to the finish, less the work left. Waiting spends it, and so does each changeover (a launch,
 up to the job's first new step). Slack that is left at the end could have replaced on-demand time, and with
@@ -17,12 +17,8 @@ from typing import Literal
 
 from trainrig.inventories.durations import format_duration
 
-_RESERVED_SHARE = 0.9
-"""Of the slack's even share for the work left. The rest lets a job wait from its first minute."""
-_RESERVE_FLOOR = 0.75
-"""Of the reserve, what even a short wait leaves alone."""
-_CHANGEOVERS_A_RECLAIM = 4
-"""One to on-demand and one back, and twice that because the rate of reclaims is a guess."""
+_RESERVED_SHARE = 1 / 3
+"""The reserve's share of the work left. It and the powers in `_reserve` were fitted on generated markets."""
 _FIRST_GUESS = 10
 """The changeovers that a lease is thought to last, before any has been seen."""
 _DOUBT = 0.02
@@ -55,6 +51,7 @@ class Outlook:
     finish_by: float | None = None
     resumes: bool = False
     """The job is known to go on from a checkpoint."""
+    budget: float | None = None
     budget_left: float | None = None
     margin: float = 0
     """Slack that is never spent: for late decisions, wrong estimates and work that a reclaim would lose."""
@@ -93,8 +90,8 @@ def advise(outlook: Outlook) -> Advice:
     if running is None:
         return _without_machines(outlook)
     if running.pool is None:
-        return _on_demand(outlook)
-    return Advice((), "stay", "spot is the cheapest way on", math.inf, late=outlook.slack < 0)
+        return _on_demand(outlook, running)
+    return _on_spot(outlook, running.pool)
 
 
 def safety_margin(changeover: float, work_left: float | None) -> float:
@@ -129,13 +126,18 @@ def _without_machines(o: Outlook) -> Advice:
         )
     if spare < 2 * o.changeover:
         return Advice((), "on-demand", f"{_slack(o)} would not cover another reclaim", _poll(o))
-    if (patience := _patience(o, o.work_left, spare)) > 0:
-        reason = f"{_slack(o)} allows waiting for spot for {format_duration(patience)}"
-        return Advice(pools, "wait", reason, min(patience, _poll(o)))
+    if _spot_risks_the_budget(o):
+        return Advice((), "on-demand", "the budget would not cover another reclaim", _poll(o))
+    if (patience := spare - _reserve(o, o.work_left)) > 0:
+        reason = f"{_slack(o)} allows waiting, with {format_duration(o.slack - patience)} kept in reserve"
+        # Waiting is better than a price that is nearer to on-demand's than to the best.
+        limit = (min(o.spot_prices.values(), default=0) + o.on_demand_price) / 2
+        cheap = tuple(pool for pool in pools if o.spot_prices[pool] <= limit or pool == pools[0])
+        return Advice(cheap, "wait", reason, min(patience, _poll(o)))
     return Advice(pools, "on-demand", f"{_slack(o)} is needed for changeovers", _poll(o))
 
 
-def _on_demand(o: Outlook) -> Advice:
+def _on_demand(o: Outlook, lease: Lease) -> Advice:
     late, spare = o.slack < 0, o.slack - o.margin
 
     def stay(reason: str) -> Advice:
@@ -149,29 +151,49 @@ def _on_demand(o: Outlook) -> Advice:
         return stay("the work left is unknown, so a move could make it late")
     if spare < 2 * o.changeover:
         return stay(f"{_slack(o)} would not cover a move and a reclaim")
+    if _spot_risks_the_budget(o):
+        return stay("the budget would not cover a move and a reclaim")
     if not (pools := tuple(pool for pool in _best_first(o) if _move_pays(o, pool))):
         return stay("a move to spot would cost more than it saves")
-    pause = min(_pause(o, spare), _affordable_seconds(o))
+    if (pause := _pause(o, spare)) > max(0, o.length(lease) - o.changeover):
+        return stay("spot machines have been too short-lived to ask again so soon")
+    pause = min(max(pause, _poll(o)), _affordable_seconds(o))
     return Advice(pools, "stay", "a move to spot saves more than it costs", pause)
 
 
-def _patience(o: Outlook, work_left: float, spare: float) -> float:
-    """How much longer to wait for spot."""
+def _on_spot(o: Outlook, pool: str) -> Advice:
+    """Prices move, so another pool may have become cheaper by more than a move there and back costs."""
+    price, lives = o.spot_prices.get(pool, 0), _expected_lives(o)
+    # A changeover spends slack, which could have replaced as much on-demand time.
+    cost = 2 * o.changeover * (o.on_demand_price or price)
+    cheaper = tuple(
+        other
+        for other in _best_first(o)
+        if (price - o.spot_prices[other]) * min(lives[other], o.work_left or 0) > cost
+    )
+    if cheaper and o.resumes and o.slack - o.margin >= 2 * o.changeover and not _spot_risks_the_budget(o):
+        return Advice(cheaper, "stay", "other spot machines cost less by more than a move does", o.changeover)
+    return Advice((), "stay", "these machines are the cheapest way on", math.inf, late=o.slack < 0)
+
+
+def _reserve(o: Outlook, work_left: float) -> float:
+    """Returns the slack that waiting leaves alone. It grows with the work left and the rate of reclaims.
+
+    It also grows as a wait goes on. Sitting out a brief shortage saves two changeovers, and one that has
+    lasted will probably go on, so the slack is better kept for the next.
+    """
+    if not o.resumes:
+        return 2 * o.changeover
     began = o.began if o.began is not None else o.leases[0].start if o.leases else o.now
-    done = sum(max(0, o.length(lease) - o.changeover) for lease in o.leases)
-    first_slack = o.slack + o.now - began - done
-    share = _RESERVED_SHARE * first_slack * work_left / max(done + work_left, 1)
-    rate = (sum(lease.reclaimed for lease in o.leases) + 1) / (o.now - began + _FIRST_GUESS * o.changeover)
-    needed = _CHANGEOVERS_A_RECLAIM * o.changeover * rate * work_left
-    reserve = 2 * o.changeover + (max(0, min(share, needed)) if o.resumes else 0)
-    # Many shortages are brief, and buying on-demand would itself take a changeover out of the reserve.
-    waited = o.now - ((o.leases[-1].end or 0) if o.leases else began)
-    brief = min(o.changeover - waited, spare - max(_RESERVE_FLOOR * reserve, 2 * o.changeover))
-    return max(spare - reserve, brief)
+    reclaims = sum(lease.reclaimed for lease in o.leases) + 1
+    reclaims_a_changeover = reclaims / (max(0, o.now - began) / o.changeover + _FIRST_GUESS)
+    waited = max(0, o.now - ((o.leases[-1].end or 0) if o.leases else began)) + _poll(o)
+    share = _RESERVED_SHARE * math.sqrt(reclaims_a_changeover) * math.pow(waited / o.changeover, 1 / 3)
+    return 2 * o.changeover + share * work_left
 
 
 def _pause(o: Outlook, spare: float) -> float:
-    """Between two tries for spot while on on-demand.
+    """Returns the time on on-demand before each try for spot.
 
     Constant asking catches every flicker of capacity, and each costs two changeovers. Rare asking mostly
     finds the stretches that last. So it slows as more leases prove too short to pay, and as slack runs low.
@@ -181,17 +203,22 @@ def _pause(o: Outlook, spare: float) -> float:
     lengths = [o.length(lease) for lease in o.leases if lease.reclaimed]
     too_short = sum(length < break_even for length in lengths) / (len(lengths) + 1)
     work_a_changeover = (o.work_left or 0) * o.changeover / spare
-    return max(_poll(o), too_short * (2 * break_even + work_a_changeover))
+    return too_short * (break_even + work_a_changeover)
 
 
 def _best_first(o: Outlook) -> tuple[str, ...]:
     """By the price of an hour of work, with the changeovers that the pool's reclaims so far suggest."""
+    lives = _expected_lives(o)
+    return tuple(sorted(lives, key=lambda pool: o.spot_prices[pool] * (1 + o.changeover / lives[pool])))
+
+
+def _expected_lives(o: Outlook) -> dict[str, float]:
     had, reclaims = dict.fromkeys(o.spot_prices, _FIRST_GUESS * o.changeover), dict.fromkeys(o.spot_prices, 1)
     for lease in o.leases:
         if lease.pool in had:
             had[lease.pool] += o.length(lease)
             reclaims[lease.pool] += lease.reclaimed
-    return tuple(sorted(had, key=lambda p: o.spot_prices[p] * (1 + o.changeover * reclaims[p] / had[p])))
+    return {pool: had[pool] / reclaims[pool] for pool in had}
 
 
 def _move_pays(o: Outlook, pool: str) -> bool:
@@ -212,6 +239,17 @@ def _affordable_seconds(o: Outlook) -> float:
     if outright >= o.work_left + (0 if o.running else o.changeover):
         return math.inf
     return (o.budget_left * 3600 - spot * (o.work_left + 2 * o.changeover)) / (o.on_demand_price - spot)
+
+
+def _spot_risks_the_budget(o: Outlook) -> bool:
+    """A budget that covered the whole job on on-demand is not put at risk, once spot has had a try."""
+    if not (o.budget and o.budget_left and o.on_demand_price and o.finish_by and o.work_left):
+        return False
+    done = sum(max(0, o.length(lease) - o.changeover) for lease in o.leases)
+    has_tried = any(lease.reclaimed for lease in o.leases)
+    beyond_the_work = o.budget_left / o.on_demand_price * 3600 - o.work_left
+    is_last_chance = (0 if o.running else o.changeover) <= beyond_the_work < 2 * o.changeover + o.margin
+    return has_tried and is_last_chance and o.budget / o.on_demand_price * 3600 >= done + o.work_left
 
 
 def _poll(o: Outlook) -> float:

@@ -102,6 +102,7 @@ class Disk:
 
 class History:
     timing = TIMING
+    ceiling: float = 3
 
     def __init__(self, case, seed=0):
         self.case, self.chance, self.clock = case, random.Random(seed), Clock()
@@ -109,7 +110,7 @@ class History:
         own = Rental("controller", 0, SMALL, START, "up", deadline=START + case.lifetime + HOUR)
         self.set_aside = case.detaches * own.cost(lambda offer: offer.ceiling, 0, math.inf)
         self.worst_case = min(
-            (case.budget or math.inf) - self.set_aside, case.machines * 3 * case.lifetime / HOUR
+            (case.budget or math.inf) - self.set_aside, case.machines * self.ceiling * case.lifetime / HOUR
         )
         self.cloud = Cloud(self.clock, self.worst_case, case.has_bucket)
         cluster = Cluster("id", "c", Path(), _inventory(case), "me", "1", False, START)
@@ -256,7 +257,19 @@ class History:
         left = [self.case.work - self._done(r) for r in self.disk.runs.values() if not _is_finished(r)]
         at_once = self.case.machines if self.case.trials else 1
         seconds = max([sum(left) / at_once, *left]) if self.knows_work else None
-        return Forecast(seconds, resumes=True, has_stepped=True, progressed=self.progresses)
+        every = self.case.saves_every
+        has_saved = every and any(
+            job.done(machine.end or self.clock.time) - job.done_before >= every
+            for machine in self.cloud.machines.values()
+            for job in machine.jobs.values()
+        )
+        return Forecast(
+            seconds,
+            resumes=True,
+            has_stepped=True,
+            progressed=self.progresses,
+            save_interval=every * has_saved,
+        )
 
     def _done(self, record):
         """A running job reports its progress, saved or not."""

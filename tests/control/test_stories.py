@@ -213,3 +213,25 @@ def test_a_machine_that_ended_itself_is_replaced_for_the_trials_that_it_was_not_
     history.restart_after = 2 * HOUR
     history.at(first_start + 1.5, history.crash).play()
     assert history.statuses() == ["succeeded"] * 3 and len(history.cloud.machines) == 2
+
+
+def test_spot_is_not_risked_when_the_work_since_a_save_could_make_the_run_late():
+    history = History(Case(work=2 * HOUR, finish_within=3.5 * HOUR, saves_every=HOUR))
+    history.at(3900, history.reclaim, dry_for=2400).at(9900, history.reclaim, notice=False).play()
+    assert history.disk.runs["run-0"].ended_at <= START + 3.5 * HOUR
+    assert markets(history) == ["spot", "on-demand"]
+
+
+@SHAPES
+@pytest.mark.parametrize(("price", "zones"), [(1.5, "a"), (2.8, "ab")])
+def test_a_run_with_a_finish_time_leaves_a_zone_whose_price_has_spiked(shape, price, zones):
+    history = History(Case(work=3 * HOUR / shape.get("trials", 1), finish_within=6 * HOUR, **shape))
+    history.at(1000, history.reprice, "a", price).play()
+    rented = "".join(machine.offer.zone for machine in history.cloud.machines.values())
+    assert rented == "".join(zone * history.case.machines for zone in zones)
+    assert set(history.statuses()) == {"succeeded"} and counted(history) >= history.cloud.cost() - 0.01
+
+
+def test_a_run_with_no_finish_time_is_not_moved_between_spot_machines():
+    history = History(Case(work=3 * HOUR, fallback=True))
+    assert history.at(1000, history.reprice, "a", 2.8).play().attempts() == ["succeeded"]

@@ -5,7 +5,9 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks.spot_market import Job, generate, replay
+from benchmarks.spot_market import Job, generate
+from benchmarks.spot_run import replay
+from tests.control.cloud import START
 from tests.support import worker
 from tests.support.rehearsal import eventually
 from tests.support.spot import MACHINES
@@ -59,14 +61,15 @@ def test_run_decides_as_the_replay_does(rig, spot):
     running.ends()
 
     began = cluster.launched_at
-    replayed = replay(market, Job(WORK, WITHIN, changeover, on_demand_price=3))
+    replayed = replay(market, Job(WORK, WITHIN, changeover, on_demand_price=3, budget=100, is_ideal=True))
     rentals = [rental for rental in cluster.rentals if rental.why_ended != "failed"]
     places = [r.offer.zone if r.offer.market == "spot" else None for r in rentals]
     starts = [rental.start - began for rental in rentals]
-    print(f"changeover {changeover:.1f}s, run {starts}, replay {[lease.start for lease in replayed.leases]}")
-    assert places == [ZONES.get(lease.pool) for lease in replayed.leases], running.text
+    expected = [machine.start - START for machine in replayed.machines]
+    print(f"changeover {changeover:.1f}s, run {starts}, replay {expected}")
+    assert places == [ZONES.get(machine.offer.zone) for machine in replayed.machines], running.text
     # The replay's refusals take no time, and its changeovers whole seconds.
-    assert starts == pytest.approx([lease.start for lease in replayed.leases], abs=15)
+    assert starts == pytest.approx(expected, abs=15)
     assert spot.statuses() == ["reclaimed", "moved", "succeeded"] and "Waiting for spot" in running.text
     assert replayed.finished and rig.record["ended_at"] - began <= WITHIN
     assert spot.steps_taken() == list(range(1, WORK * worker.STEPS_A_SECOND + 1))

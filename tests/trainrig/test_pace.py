@@ -167,3 +167,29 @@ def test_a_report_that_makes_no_sense_is_passed_over(job_with, text):
     (job.run.folder / "output/progress.json").write_text(text)
     job.pace.observe()
     assert job.left == 3600
+
+
+def test_the_time_between_saves_outlasts_early_saves_on_sigterm_but_not_a_gap_in_watching(job_with):
+    def interval_after(*gaps):
+        for gap in gaps:
+            job.now += gap
+            job.save()
+        return job.pace.forecast().save_interval
+
+    job = job_with(duration="10h")
+    job.start()
+    assert (interval_after(), interval_after(600, 600, 40)) == (0, 600)
+    for _ in range(2):
+        job.reclaim()
+        job.pace = Pace(job.run, job.spec)
+        job.start()
+        assert interval_after(30) == 600
+    assert (interval_after(9000), interval_after(600, 600)) == (9000, 600)
+
+
+def test_what_an_earlier_release_measured_is_kept(job_with):
+    job = job_with(duration="1000s")
+    known = {"rate": None, "span": 0, "resumes": True, "saves_on_stop": True, "furthest": 0}
+    stored = {"format": 1, "known": known | {"saved_seconds": {"1": 300}}}
+    (job.run.private / "pace.json").write_text(json.dumps(stored))
+    assert Pace(job.run, job.spec).forecast()[:2] == (700, True)

@@ -33,6 +33,8 @@ class Forecast(NamedTuple):
     """The last attempt saved work that none before it had done."""
     bytes_to_come: int = 0
     """About what the last copy will take, if the job is stopped now."""
+    save_interval: float = 0
+    """The seconds between its saves, if that has been seen. A reclaim with no notice loses up to that."""
 
 
 def wants_spot(inventory: Inventory) -> bool:
@@ -56,6 +58,7 @@ def first_outlook(inventory: Inventory, offers: Sequence[Offer], rehearsal: bool
         changeover=_REHEARSED_CHANGEOVER_SECONDS if rehearsal else _CHANGEOVER_SECONDS,
         work_left=inventory.job.duration,
         finish_by=seconds_to_finish(inventory, inventory.limits.lifetime),
+        budget=inventory.limits.budget,
         budget_left=inventory.limits.budget,
     )
 
@@ -100,7 +103,7 @@ def outlook_of(
         finish_by=None if within is None else began + within,
         resumes=forecast.resumes,
         budget_left=_spendable(cluster, offers, now),
-        margin=safety_margin(changeover, work_left),
+        margin=safety_margin(changeover, work_left) + min(forecast.save_interval, work_left or 0),
     )
 
 

@@ -16,9 +16,11 @@ from trainrig.control.work import Work, has_started_any, hosts_of, movable_trial
 from trainrig.provision.cluster import Cluster, Rental
 from trainrig.provision.errors import OverLimit
 
+_LOOKING = "Looking for spot machines"
+
 
 def rent(spec: Spec, status: Status, cluster: Cluster, work: Work, now: float) -> Iterator[Action]:
-    """Asks for machines for the places that lack one, that are losing theirs, or that pay on-demand."""
+    """Asks for machines for the places that lack one, that are losing theirs, or that pay too much."""
     if not wants_machines(spec, status, work):
         return
     if refusal := _why_not_rent(spec, status, cluster, work, now):
@@ -29,12 +31,11 @@ def rent(spec: Spec, status: Status, cluster: Cluster, work: Work, now: float) -
     losing = [rental.place for rental in work.leaving if rental.place not in covered]
     has_ended = any(rental.was_reclaimed_by(now + cluster.clock_offset) for rental in work.leaving)
     may_move = work.open and not work.leaving and cluster.deadline and spec.until == "ended"
-    dear = [r for r in cluster.serving if r.offer.market == "on-demand" and not r.why_ended]
     if places := _missing_places(spec, status, cluster, work, now):
         yield from ask(spec, status, cluster, "missing", places, now)
     elif losing and work.are_reclaimed and not has_ended:
         yield from ask(spec, status, cluster, "notice", losing, now)
-    elif may_move and dear and wants_spot(cluster.inventory):
+    elif may_move and wants_spot(cluster.inventory) and (dear := _dearest(status, cluster)):
         yield from _reconsider(spec, status, cluster, work, dear, now)
     elif cluster.launching:  # Its place is no longer needed, but the machine may exist, and can take trials.
         yield from ask(spec, status, cluster, status.round.purpose or "missing", [], now)
@@ -81,10 +82,22 @@ def _missing_places(spec: Spec, status: Status, cluster: Cluster, work: Work, no
     return [place for place in empty if place not in broken][: max(0, min(waiting, work.unfinished - room))]
 
 
+def _dearest(status: Status, cluster: Cluster) -> list[Rental]:
+    """Returns the on-demand machines. Under a finish time, the spot ones of the dearest offer come next."""
+    serving = [rental for rental in cluster.serving if not rental.why_ended]
+    on_demand = [rental for rental in serving if rental.offer.market == "on-demand"]
+    is_filling = {rental.place for rental in cluster.launching} - {rental.place for rental in serving}
+    if on_demand or is_filling or not cluster.inventory.limits.finish_within:
+        return on_demand
+    prices = {str(offer): offer.price or 0 for offer in status.offers}
+    pool = max((str(rental.offer) for rental in serving), key=lambda pool: prices.get(pool, 0), default=None)
+    return [rental for rental in serving if str(rental.offer) == pool]
+
+
 def _reconsider(
     spec: Spec, status: Status, cluster: Cluster, work: Work, dear: list[Rental], now: float
 ) -> Iterator[Action]:
-    """Moves jobs from the `dear` machines, which are on-demand, back to spot when that pays."""
+    """Moves jobs from the `dear` machines to cheaper spot ones when that pays."""
     if next(status.in_progress(do.Rent), None):
         return
     if status.forecast.resumes and not has_prices(status, now) and status.round_for("move").resume_at <= now:
@@ -98,7 +111,8 @@ def _reconsider(
     )
     must_wait, is_paused = advice.otherwise == "wait", status.round_for("move").resume_at > now
     if not (must_wait or advice.try_spot):
-        yield from announce(status, "Staying on on-demand", advice.reason)
+        if (market := dear[0].offer.market) == "on-demand" or status.decision == _LOOKING:
+            yield from announce(status, f"Staying on {market}", advice.reason)
         unused = names_of(*cluster.spares, *cluster.launching)
         yield from (do.Retire(unused, "failed"), do.EndRound("move", now + changeover)) if unused else ()
         yield from abandon_round(status, now)
@@ -111,5 +125,5 @@ def _reconsider(
         yield from announce(status, "Staying until the job's next save", "it is not known to save on SIGTERM")
         yield from abandon_round(status, now)
     elif (is_under_way or must_wait) and not is_paused:
-        yield from announce(status, "Looking for spot machines", advice.reason)
+        yield from announce(status, _LOOKING, advice.reason)
         yield from ask(spec, status, cluster, "move", [rental.place for rental in dear], now)

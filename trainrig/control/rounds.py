@@ -80,6 +80,9 @@ def advise(spec: Spec, status: Status, cluster: Cluster, place: int, is_lost: bo
     if outlook.running is None:
         # Spot is asked once more before on-demand is bought, and some clouds take minutes to refuse.
         outlook = replace(outlook, margin=outlook.margin + status.refusal_seconds)
+    elif cluster.spares:
+        # A move that only just paid is not called off for the time and money that its launch has taken.
+        outlook = replace(outlook, margin=outlook.margin - outlook.changeover / 4)
     return spot_policy.advise(outlook)
 
 

@@ -16,7 +16,7 @@ from trainrig.remote.agent.records import read_record
 from trainrig.results.record import Attempt, RunRecord, Status
 from trainrig.results.runs import RunFolder
 
-FORMAT = 1
+FORMAT = 2
 _LARGEST_REPORT = 1 << 16
 _SHORTEST_SPAN_SECONDS = 2
 _TRUSTED_SPAN_SECONDS = 120
@@ -50,6 +50,7 @@ class _Known:
     """The most that was done before the last attempt."""
     saved_seconds: dict[str, float] = field(default_factory=dict)
     """For each attempt, from its start to its last save."""
+    save_interval: float = 0
 
 
 class Pace:
@@ -58,7 +59,7 @@ class Pace:
         self._declared = self._job.resumes
         self._is_trainer = is_trainer(spec.command, spec.workspace)
         stored = read_record(str(self._path)) or {}
-        self._known = _Known(**stored["known"]) if stored.get("format") == FORMAT else _Known()
+        self._known = _Known(**stored["known"]) if stored.get("format") in (1, FORMAT) else _Known()
         self._lock, self._stored_at = threading.Lock(), 0.0
         self._restart(expects_resume=False)
 
@@ -75,7 +76,7 @@ class Pace:
                 return
             attempt, save = record.attempts[-1], self._run.output.safe_checkpoint(bool(record.storage))
             if save and save.written_at > attempt.started_at:
-                self._known.saved_seconds[str(attempt.number)] = save.written_at - attempt.started_at
+                self._note_save(str(attempt.number), save.written_at - attempt.started_at)
             if save and (self._is_trainer or (self._job.keras and save.name.startswith("keras-fit/"))):
                 self._known.resumes = self._known.saves_on_stop = True
             if save and record.ended_at and record.status in (Status.RECLAIMED, Status.MOVED):
@@ -93,7 +94,8 @@ class Pace:
             if record.status is Status.RUNNING and not (self._declared or known.saves_on_stop):
                 last = record.attempts[-1]
                 at_risk = time.time() - last.started_at - known.saved_seconds.get(str(last.number), 0)
-            return Forecast(self._work_left(record), self._declared or known.resumes, at_risk)
+            resumes = self._declared or known.resumes
+            return Forecast(self._work_left(record), resumes, at_risk, save_interval=known.save_interval)
 
     def reports_progress(self) -> bool:
         return self._is_trainer or self._job.keras or self._before is not None
@@ -117,6 +119,14 @@ class Pace:
         self._before, self._expects_resume = self._read(), expects_resume
         self._first: _Reading | None = None
         self._clock_behind, self._started_at = math.inf, 0.0
+        self._last_gap = self._known.save_interval
+
+    def _note_save(self, attempt: str, seconds: float) -> None:
+        """The longer of the last two gaps counts, because a save on SIGTERM comes early."""
+        known = self._known
+        if (gap := seconds - known.saved_seconds.get(attempt, 0)) > 0:
+            known.save_interval, self._last_gap = max(gap, self._last_gap), gap
+        known.saved_seconds[attempt] = seconds
 
     def _take(self, reading: _Reading, attempt: Attempt) -> None:
         known, before = self._known, self._before
