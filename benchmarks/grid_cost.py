@@ -50,7 +50,7 @@ def main() -> None:
         cloud = stand_in()
         try:
             notes, ends = run_grid(bench, cloud, unit)
-            disturbed, rented = run_grid(bench, cloud, unit / 2, "--reclaim-after", str(unit))
+            disturbed, rented = run_grid(bench, cloud, unit / 2, "--reclaim-after", f"{unit}s")
         finally:
             cloud.stop()
     first = min(float(at) for _, _, at in notes)

@@ -23,7 +23,7 @@ def ssh_from(spot, controller):
 def test_a_host_of_ones_own_recovers_through_a_crash_and_a_reboot(rig, spot):
     spot.inventory(storage="own", job={"secrets": ["TOKEN"]})
     host = detach(
-        rig, spot, steps=400, env={"TOKEN": "hunter2-hunter2", "AWS_SECRET_ACCESS_KEY": "my-own-login"}
+        rig, spot, steps=1500, env={"TOKEN": "hunter2-hunter2", "AWS_SECRET_ACCESS_KEY": "my-own-login"}
     )
     files = {path: path.read_bytes() for path in host.state.rglob("*") if path.is_file()}
     (holder,) = (path for path, content in files.items() if b"hunter2" in content)
@@ -40,7 +40,7 @@ def test_a_host_of_ones_own_recovers_through_a_crash_and_a_reboot(rig, spot):
     host.await_end()
     assert not spot.cloud.machines() and host.crontab() == ""
     rig("down")
-    spot.assert_finished(400)
+    spot.assert_finished(1500)
     assert spot.statuses() == ["reclaimed", "reclaimed", "succeeded"] and "\0" not in rig.log()
 
 

@@ -279,7 +279,9 @@ def test_a_crash_in_a_changeover_leaks_nothing_and_loses_nothing(rig, spot, prov
         assert int((rig.latest / "output/saved").read_text()) == spot.steps_taken()[-1]
         spot.assert_empty()
         return
-    running = start(rig).shows("Changeover:")
+    # A deletion that hangs does not hold up the next attempt, so the changeover may be over by now.
+    is_over = len(spot.statuses()) > 1
+    running = start(rig).shows("Taking up" if is_over else "Changeover:")
     eventually(lambda: [machine.id for machine in spot.cloud.machines()] == [spot.machine()])
     assert markets(rig)[-1] == "spot"
     finish(rig, spot, running, ["moved" if cause == "move" else "reclaimed"])
