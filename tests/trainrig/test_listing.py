@@ -208,3 +208,19 @@ def test_numbers_are_read_as_text_and_with_grouped_digits(tmp_path, name, conten
     run = past_run(tmp_path, "a")
     (run.output.folder / name).write_text(content)
     assert summarise([run])[0].metrics == {"step": 2000, "loss": 0.125}
+
+
+def test_a_curve_leaves_out_the_steps_that_a_resume_went_back_on(tmp_path):
+    rows = [
+        *({"step": n, "loss": 10} for n in range(3001)),
+        *({"step": n, "loss": 1} for n in range(1000, 2500)),
+    ]
+    (tmp_path / "metrics.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    ((line,),) = (chart.lines for chart in charts(tmp_path))
+    assert line.points[-1] == (2499, 1) and all(y == (10 if x < 1000 else 1) for x, y in line.points)
+
+
+def test_a_loss_that_never_was_a_number_is_drawn_as_diverged(tmp_path):
+    (tmp_path / "metrics.jsonl").write_text('{"step": 5, "loss": NaN}\n{"step": 6, "loss": NaN}\n')
+    ((line,),) = (chart.lines for chart in charts(tmp_path))
+    assert (line.points, line.diverged_at) == ([], 5)

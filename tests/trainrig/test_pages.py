@@ -126,3 +126,12 @@ def test_advice_follows_the_use_of_the_gpus(tmp_path, busy, seconds, advice):
 def test_a_run_without_curves_or_gpus_has_a_small_report(tmp_path):
     write_report(run := with_usage(past_run(tmp_path, "a")))
     assert "GPU" not in (text := (run.folder / "report.html").read_text()) and len(text) < 20_000
+
+
+@pytest.mark.chaos
+def test_a_loss_that_was_nan_from_its_first_row_has_its_mark(tmp_path, page):
+    run = past_run(tmp_path, "a", {"loss": [math.nan, math.nan]})
+    write_report(run)
+    page.open(run.folder / "report.html")
+    assert "NaN or infinite" in page.texts("figcaption")[0]
+    assert page("plots[0].data.map(trace => trace.uid)") == ["curve-0", "diverged-0"]

@@ -26,7 +26,7 @@ function scaleOf(chart, lines) {
 
 function heightAt(points, x) {
   const next = points.findIndex(([at]) => at >= x);
-  if (next < 1) return points.at(next)[1];
+  if (next < 1) return points.at(next)?.[1] ?? 1;
   const [[x0, y0], [x1, y1]] = points.slice(next - 1);
   return y0 + ((y1 - y0) * (x - x0)) / (x1 - x0);
 }

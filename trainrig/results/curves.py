@@ -24,6 +24,8 @@ if TYPE_CHECKING:
 MAX_POINTS = 500
 MAX_CHARTS = 8
 _MAX_SERIES = 200
+Sample = tuple[int, "Row", float]
+"""A row's number, its place and its value."""
 
 
 @dataclass(frozen=True)
@@ -50,9 +52,10 @@ class Series:
     """Evenly spaced samples of one number, with its last value and its extremes."""
 
     def __init__(self, max_points: int, place: Row, value: float) -> None:
-        self._samples: list[tuple[int, Row, float]] = []
+        self._samples: list[Sample] = []
         self._count, self._stride, self._max_points = 0, 1, max_points
-        self._low = self._high = (0, place, value)
+        self._kept: dict[str, Sample] = {}
+        """The `low`, the `high` and the `last`."""
         self._broken: Row | None = None
         self.axes = set(place)
         """Those that every row of it had."""
@@ -63,11 +66,13 @@ class Series:
             self._broken = self._broken or place
             return
         self._broken = None
-        self._last = sample = (self._count, place, value)
-        if value < self._low[2]:
-            self._low = sample
-        elif value > self._high[2]:
-            self._high = sample
+        self._forget_from(place)
+        sample, kept = (self._count, place, value), self._kept
+        kept["last"] = sample
+        if value < kept.setdefault("low", sample)[2]:
+            kept["low"] = sample
+        elif value > kept.setdefault("high", sample)[2]:
+            kept["high"] = sample
         self.axes &= place.keys()
         if self._count % self._stride == 0:
             self._samples.append(sample)
@@ -77,14 +82,23 @@ class Series:
 
     def line(self, name: str, axis: str, resumes: Iterable[Row]) -> Line:
         """Where a resume has repeated a step, the later row counts."""
-        kept = sorted((*self._samples, self._low, self._high, self._last), key=lambda sample: sample[0])
+        kept = sorted((*self._samples, *self._kept.values()), key=lambda sample: sample[0])
         points = sorted({place[axis]: value for _, place, value in kept}.items())
-        broken = self._broken.get(axis, points[-1][0]) if self._broken else None
+        broken = self._broken.get(axis, points[-1][0] if points else 0) if self._broken else None
         return Line(name, points, broken, sorted({place[axis] for place in resumes if axis in place}))
 
     @property
     def is_constant(self) -> bool:
-        return self._count > 1 and self._low[2] == self._high[2] and not self._broken
+        return self._count > 1 and self._kept["low"][2] == self._kept["high"][2] and not self._broken
+
+    def _forget_from(self, place: Row) -> None:
+        """After a resume from an earlier step, the rows from that step on describe work that was lost."""
+        axis = next((name for name in AXES if name in self.axes and name in place), None)
+        if axis and self._kept and place[axis] < self._kept["last"][1][axis]:
+            self._samples = [sample for sample in self._samples if sample[1][axis] < place[axis]]
+            left = [*self._samples, *(each for each in self._kept.values() if each[1][axis] < place[axis])]
+            by_value = sorted(left, key=lambda sample: sample[2])
+            self._kept = {"low": by_value[0], "high": by_value[-1]} if left else {}
 
 
 def note_resume(run: RunFolder, record: RunRecord) -> None:
@@ -129,7 +143,11 @@ def read_series(source: Source, max_points: int = MAX_POINTS) -> dict[str, Serie
         for name, value in row.items():
             if name in series:
                 series[name].add(place, value)
-            elif math.isfinite(value) and name not in NOT_RESULTS and len(series) < _MAX_SERIES:
+            elif (
+                (math.isfinite(value) or is_loss(name))
+                and name not in NOT_RESULTS
+                and len(series) < _MAX_SERIES
+            ):
                 series[name] = Series(max_points, place, value)
     return series
 
