@@ -20,6 +20,8 @@ class Relay:
         self.connections = self.bytes_passed = self.round_trips = 0
         self.cut_at: int | None = None
         """Cut the connection once, when `bytes_passed` reaches this."""
+        self.stall_at: int | None = None
+        """The same for a stall."""
         self.refusing = False
         self._sockets: list[socket.socket] = []
         self._stalled: set[socket.socket] = set()
@@ -70,6 +72,9 @@ class Relay:
                     self.cut_at = None
                     self.cut()
                     break
+                if self.stall_at is not None and self.bytes_passed >= self.stall_at:
+                    self.stall_at = None
+                    self.stall()
                 with self._lock:
                     sent_at = max(time.monotonic(), self._free_at[from_client]) + len(data) / self._rate
                     self._free_at[from_client] = sent_at

@@ -267,16 +267,15 @@ class _SideChannels:
             side.close_channel()
 
     def _open_all(self) -> None:
-        """A host that refuses one has few to give, so the rest are left for other work."""
+        """One more is opened than is kept. A host that refuses any has too few to spare for other work."""
 
         def open_one(side: Session) -> str:
             side._send_request(Request(feed_pipe, (), {}), uploads=True, streams=True)
             return str(next(side._frames("a side channel", {}))[0]["pipe"])
 
-        sides = [self._main.sibling() for _ in range(_SIDE_CHANNELS)]
+        sides = [self._main.sibling() for _ in range(_SIDE_CHANNELS + 1)]
         pipes = [pipe for pipe in gather(open_one, sides) if isinstance(pipe, str)]
         if len(pipes) == len(sides):
-            self._open = list(zip(sides, pipes, strict=True))
-        if self._is_closed or not self._open:
-            for side in sides:
-                side.close_channel()
+            self._open = list(zip(sides, pipes, strict=True))[:_SIDE_CHANNELS]
+        for side in sides[0 if self._is_closed else len(self._open) :]:
+            side.close_channel()

@@ -7,10 +7,12 @@ from __future__ import annotations
 
 import os
 import stat
+import time
 import zlib
 
 from .commands import working_folder
-from .files import PARTIAL_COPY, file_digest, file_stat, host_name, local_name
+from .files import PARTIAL_COPY, file_digest, host_name, local_name, remove_path
+from .records import list_folder
 from .transfer import RESUMED_FROM_BYTES
 from .wire import BLOCK, AgentError
 
@@ -20,6 +22,9 @@ if TYPE_CHECKING:
 
     from .channel import Channel
     from .wire import Frame, Json
+
+_RESTED_SECONDS = 2
+"""A partial file that has not grown for this long belongs to no copy that is still going."""
 
 
 def measure_on_host(project: str, sources: list[str]) -> tuple[int, list[Json]]:
@@ -55,12 +60,16 @@ def measure(sources: list[str]) -> tuple[int, list[Json]]:
 
 
 def unfinished(large: list[Json], destination: str, names: list[str]) -> list[Json]:
-    """Returns what an interrupted copy has left of these files."""
+    """Takes over what interrupted copies have left of these files, by renaming it, and describes it."""
     into, found = _goes_into(destination, names), []
     for entry in large:
-        if os.path.isfile(kept := _kept_part(_place(entry, destination, names, into))):
-            token, size = file_stat(os.stat(kept)), os.path.getsize(kept)
-            found.append({"of": entry, "start": size, "token": token, "digest": file_digest(kept, size)})
+        path = _place(entry, destination, names, into)
+        if left := sorted(filter(_has_rested, _partials_of(path)), key=os.path.getsize):
+            os.rename(left.pop(), partial := _partial(path, token := os.urandom(6).hex()))
+            size = os.path.getsize(partial)
+            found.append({"of": entry, "start": size, "token": token, "digest": file_digest(partial, size)})
+        for outdated in left:
+            remove_path(outdated)
     return found
 
 
@@ -70,10 +79,10 @@ def read(sources: list[str], held: Sequence[Json] = ()) -> Iterator[Frame]:
         if entry["kind"] != "file":
             yield entry, b""
             continue
-        parts = (part for part in held if part["of"] == entry)
-        part = next((part for part in parts if file_digest(path, part["start"]) == part["digest"]), {})
+        part = next((part for part in held if part["of"] == entry), {})
+        start = part["start"] if part and file_digest(path, part["start"]) == part["digest"] else 0
         with open(path, "rb") as file:
-            yield {**entry, "start": file.seek(part.get("start", 0)), "token": part.get("token")}, b""
+            yield {**entry, "start": file.seek(start), "token": part.get("token")}, b""
             while block := file.read(BLOCK):
                 yield {"more": True}, block
         yield {"more": False}, b""
@@ -108,9 +117,26 @@ def _place(entry: Json, destination: str, names: list[str], into: bool) -> str:
     return path
 
 
-def _kept_part(path: str) -> str:
+def _partial(path: str, token: str) -> str:
     folder, name = os.path.split(path)
-    return f"{folder}/{PARTIAL_COPY}{zlib.crc32(os.fsencode(name)):08x}"
+    if token.strip("0123456789abcdef"):
+        raise AgentError(f"{token!r} names no partial file")
+    return f"{folder}/{PARTIAL_COPY}{zlib.crc32(os.fsencode(name)):08x}-{token}"
+
+
+def _partials_of(path: str) -> list[str]:
+    folder, start = os.path.split(_partial(path, ""))
+    found = (f"{folder}/{name}" for name in list_folder(folder) if name.startswith(start))
+    return [each for each in found if not os.path.islink(each)]
+
+
+def _has_rested(partial: str) -> bool:
+    try:
+        before = os.stat(partial)
+        time.sleep(_RESTED_SECONDS - min(_RESTED_SECONDS, abs(time.time() - before.st_mtime)))
+        return os.path.getsize(partial) == before.st_size
+    except FileNotFoundError:
+        return False
 
 
 def _on_host(project: str, path: str) -> str:
@@ -147,43 +173,37 @@ def _entries_at(path: str, info: os.stat_result, entry: Json) -> Iterator[tuple[
 
 
 def _write_file(path: str, entry: Json, frames: Iterator[Frame]) -> int:
-    """It replaces the old file only once it is whole. Until then, no other copy knows the name it has."""
+    """It replaces the old file only once it is whole."""
     if os.path.exists(path) and not (os.path.isfile(path) or os.path.islink(path)):
         raise AgentError(f"{path} exists, and is not a file")
     if not os.path.isdir(folder := os.path.dirname(path)):
         raise AgentError(f"there is no folder {folder}")
-    partial, kept, size = f"{folder}/{PARTIAL_COPY}{os.urandom(6).hex()}", _kept_part(path), 0
+    partial, size = _partial(path, entry.get("token") or os.urandom(6).hex()), 0
     try:
         if entry["kind"] == "link":
             os.symlink(local_name(entry["target"]), partial)
         else:
-            if entry["start"]:
-                os.rename(kept, partial)
-                if file_stat(os.stat(partial)) != entry["token"]:
-                    raise AgentError(f"another copy has written to {path} meanwhile")
-            elif os.path.lexists(kept):
-                os.unlink(kept)
-            size = entry["start"] + _append(partial, entry["mode"], frames)
+            size = _fill(partial, entry, frames)
             os.utime(partial, ns=(entry["mtime"], entry["mtime"]))
         os.replace(partial, path)
     except BaseException as error:
         # After an OSError the disk may be full.
-        is_large = os.path.isfile(partial) and entry.get("size", 0) >= RESUMED_FROM_BYTES
-        if is_large and not isinstance(error, OSError):
-            os.replace(partial, kept)
-        elif os.path.lexists(partial):
-            os.unlink(partial)
+        if entry.get("size", 0) < RESUMED_FROM_BYTES or isinstance(error, OSError):
+            remove_path(partial)
         raise
     return size
 
 
-def _append(path: str, mode: int, frames: Iterator[Frame]) -> int:
-    """Returns the number of bytes. A file that is to be read-only stays writable until it is whole."""
-    size = 0
-    with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, mode & 0o777 | 0o600), "wb") as file:
+def _fill(partial: str, entry: Json, frames: Iterator[Frame]) -> int:
+    """Returns the file's size. One that is to be read-only stays writable until it is whole."""
+    mode, flags = entry["mode"] & 0o777, os.O_WRONLY | (0 if entry["start"] else os.O_CREAT)
+    with open(os.open(partial, flags, mode | 0o600), "wb") as file:
+        file.truncate(file.seek(entry["start"]))
         for header, block in frames:
-            size += file.write(block)
+            status = os.stat(partial)  # This fails if another copy has taken the file over.
+            file.write(block)
+            file.flush()
             if not header["more"]:
-                os.chmod(path, os.stat(path).st_mode & (mode | 0o177) & 0o777)
-                return size
+                os.chmod(partial, status.st_mode & mode)
+                return file.tell()
     raise AgentError("the copy was cut short")

@@ -122,7 +122,7 @@ def cut_push(rig, server, at):
     return partial
 
 
-@pytest.mark.parametrize("mishap", [None, "damaged", "edited"])
+@pytest.mark.parametrize("mishap", [None, "damaged", pytest.param("edited", marks=pytest.mark.chaos)])
 def test_a_large_file_goes_on_where_an_earlier_command_stopped_if_both_ends_agree(rig, servers, mishap):
     server = servers.add("a", openssh=True)
     (big := rig.project / "big").write_bytes(random.Random(0).randbytes(40_000_000))
@@ -139,7 +139,7 @@ def test_a_large_file_goes_on_where_an_earlier_command_stopped_if_both_ends_agre
     eventually(lambda: not list(server.home.glob(".trainrig/hosts/*/upload-*")))
 
 
-@pytest.mark.parametrize("sessions", [1, 3])
+@pytest.mark.parametrize("sessions", [1, pytest.param(4, marks=pytest.mark.chaos)])
 def test_a_host_that_allows_few_channels_takes_a_large_file_through_one(rig, servers, sessions):
     server = servers.add("a", openssh=True, sshd_settings=f"MaxSessions {sessions}")
     (big := rig.project / "big").write_bytes(random.Random(0).randbytes(40_000_000))

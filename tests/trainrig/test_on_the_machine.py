@@ -133,17 +133,25 @@ def test_cp_copies_either_way_with_names_as_typed(rig, host, monkeypatch):
     assert (back / odd).read_bytes() == content
 
 
+@pytest.mark.chaos
 @pytest.mark.parametrize("direction", ["up", "down"])
-@pytest.mark.parametrize("is_damaged", [False, True])
-def test_a_large_copy_goes_on_where_it_was_cut(rig, servers, direction, is_damaged):
+@pytest.mark.parametrize("mishap", ["cut", "killed", "damaged"])
+def test_a_large_copy_goes_on_where_it_was_cut(rig, servers, direction, mishap):
     server, content = servers.add("a"), os.urandom(24_000_000)
     source, target = (rig.project, server.home)[:: 1 if direction == "up" else -1]
     (source / "big").write_bytes(content)
     (source / "big").chmod(0o444)
     command = "cp", *(("big", "a:~/") if direction == "up" else ("a:~/big", "."))
-    server.relay.cut_at = 20_000_000
-    rig(*command, code=1)
-    (kept,) = eventually(lambda: list(target.glob(".trainrig-partial-" + "?" * 8)))
+    if mishap == "killed":  # The host never learns that the connection has gone.
+        server.relay.stall_at = 20_000_000
+        copying = rig.start(*command)
+        eventually(lambda: server.relay.stall_at is None)
+        eventually(lambda: sum(each.stat().st_size for each in target.glob(".trainrig-p*")) > 4_000_000)
+        copying.kill()
+    else:
+        server.relay.cut_at = 20_000_000
+        rig(*command, code=1)
+    (kept,), is_damaged = target.glob(".trainrig-partial-*"), mishap == "damaged"
     assert not (target / "big").exists() and kept.name not in scan_project(rig.project).files
     size, before = kept.stat().st_size, server.relay.bytes_passed
     kept.write_bytes(bytes(size)) if is_damaged else None
