@@ -196,6 +196,12 @@ class Cluster:
         return tuple(rental for rental in self.rentals if rental.state == "launching")
 
     @cached_property
+    def size(self) -> int:
+        """How many machines it is to have: `machines.count`, less those that a grid no longer needs."""
+        last = {r.place: r.why_ended for r in self.rentals if r.why_ended != "failed"}
+        return max(1, self.inventory.machines.count - sum(why == "idle" for why in last.values()))
+
+    @cached_property
     def hosts(self) -> tuple[Host, ...]:
         return tuple(host for rental in self.serving for host in rental.hosts)
 

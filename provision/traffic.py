@@ -65,7 +65,7 @@ def copy_interval(cluster: Cluster, size: int, copied: int = 0, seconds: float =
     """
     if (offer := cluster.offer) is None or not offer.traffic_price or not offer.price:
         return 0
-    hourly = cluster.inventory.machines.count * (offer.price + offer.disk_price)
+    hourly = cluster.size * (offer.price + offer.disk_price)
     seconds_a_byte = offer.traffic_price / GB / hourly * 3600
     if copied + size <= _FREE_BYTES + _FREE_SHARE * seconds / seconds_a_byte:
         return 0  # Too cheap to be worth any risk.

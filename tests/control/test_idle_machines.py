@@ -2,8 +2,12 @@
 
 import pytest
 
+from tests.control.cloud import START
 from tests.control.history import HOUR, Case, History
 from trainrig.control import actions as do
+from trainrig.control import market
+from trainrig.control.work import sort_work
+from trainrig.provision.facts import Retired, apply
 
 
 def uneven(**case):
@@ -49,3 +53,21 @@ def test_a_machine_whose_results_cannot_be_saved_is_not_released():
     history.clock.run(until=history.clock.time + 3 * HOUR)
     assert any(("run-1", 1) in machine.jobs for machine in history.cloud.alive())
     assert len(history.cloud.alive()) == 2
+
+
+def test_the_budget_is_judged_by_the_machines_that_are_still_needed():
+    history = uneven(budget=20, finish_within=8 * HOUR)
+    history.at(2 * HOUR, history.reclaim, dry_for=20 * HOUR).play()
+    assert history.statuses() == ["succeeded"] * 6 and history.ended_at <= START + 8 * HOUR
+
+
+def test_trials_that_shared_one_machine_get_one_replacement():
+    history = uneven()
+    history.clock.run(until=START + 3 * HOUR)
+    spec, status = history.controller.spec, history.controller.status
+    work = sort_work(spec, status)._replace(todo=[None] * 3, unfinished=3, open=[])
+    (last,) = status.cluster.serving
+    cluster = status.cluster = apply(status.cluster, Retired([last.name], "reclaimed"))
+    assert len(market._missing_places(spec, status, cluster, work, history.clock.time)) == 3
+    status.room = dict.fromkeys(status.room, 4)
+    assert len(market._missing_places(spec, status, cluster, work, history.clock.time)) == 1

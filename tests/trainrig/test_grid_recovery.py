@@ -119,20 +119,36 @@ def test_two_reclaims_and_a_killed_controller_end_every_trial_once(rig, spot, sw
 
 @pytest.mark.chaos
 @pytest.mark.parametrize("provider", ["aws", "alibaba"])
-def test_a_machine_goes_when_no_trial_is_left_for_it_unless_it_is_kept(rig, spot, sweep, provider):
+def test_a_machine_goes_when_no_trial_is_left_for_it(rig, spot, sweep, provider):
     spot.inventory(provider, {"count": 3})
-    running = sweep.start(3, "--keep")
+    running = sweep.start(3)
     sweep.running(3)
-    machines = [trial["attempts"][-1]["machines"][0] for trial in sweep.trials()]
-    sweep.open(2)
-    running.shows("[1/3]")
-    sweep.open(1)
-    running.shows("no trial is left")
-    eventually(lambda: len(spot.cloud.machines()) == 2)
-    assert [host.machine_id for host in rig.clusters()[0].hosts] == machines[1:]
-    assert sweep.trials()[0]["fetched"]
+    last = sweep.trials()[2]["attempts"][-1]["machines"][0]
+    sweep.open(1, 2)
+    running.shows("no trial is left", times=2)
+    eventually(lambda: [machine.id for machine in spot.cloud.machines()] == [last])
+    assert [trial["fetched"] for trial in sweep.trials()] == [True, True, False]
+    (cluster,) = rig.clusters()
+    time.sleep(3)
     sweep.open(3)
     running.ends(3)
+    spot.assert_empty()
+    trial, offer = sweep.trials()[2], cluster.offer
+    hours = (trial["ended_at"] - trial["attempts"][-1]["started_at"]) / 3600
+    assert trial["cost"]["on_demand"] == pytest.approx(
+        hours * (offer.on_demand_price + offer.disk_price), 0.02
+    )
+
+
+@pytest.mark.chaos
+def test_a_cluster_that_is_kept_after_a_failure_is_whole_and_takes_the_next_grid(rig, spot, sweep):
+    spot.inventory("aws", {"count": 2})
+    sweep.open(1)
+    running = sweep.start(2, "--keep").shows("[1/2]")
+    time.sleep(2)
+    sweep.open(2)
+    assert "no trial is left" not in running.ends(3).text and len(spot.cloud.machines()) == 2
+    sweep.start(1).ends()
     rig("down", "--yes")
     spot.assert_empty()
 

@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from trainrig.inventories.schema import Inventory
-from trainrig.provision.budget import budget_left, hourly_ceiling
+from trainrig.provision.budget import budget_left, hourly_ceiling_of
 from trainrig.provision.cluster import Cluster, stop_margin
 from trainrig.provision.offers import Offer
 from trainrig.provision.spot_policy import Lease, Outlook, safety_margin
@@ -47,9 +47,12 @@ def seconds_to_finish(inventory: Inventory, lifetime: float) -> float | None:
     return within and min(within, lifetime - stop_margin(lifetime))
 
 
-def first_outlook(inventory: Inventory, offers: Sequence[Offer], rehearsal: bool) -> Outlook:
-    """Describes the market before anything is rented, on a clock that starts at zero."""
-    prices = _hourly_prices(offers, inventory.machines.count)
+def first_outlook(inventory: Inventory, offers: Sequence[Offer], rehearsal: bool, count: int = 0) -> Outlook:
+    """Describes the market before anything is rented, on a clock that starts at zero.
+
+    A `count` of machines replaces the inventory's.
+    """
+    prices = _hourly_prices(offers, count or inventory.machines.count)
     on_demand = [price for offer, price in prices.items() if offer.market == "on-demand"]
     return Outlook(
         now=0,
@@ -87,7 +90,7 @@ def outlook_of(
             leases.append(Lease(pool, rental.start, min(rental.bills_until, now), is_reclaimed))
     if serving and serving.offer.market == "on-demand":
         offers = [*(offer for offer in offers if offer.market != "on-demand"), serving.offer]
-    first = first_outlook(inventory, offers, cluster.rehearsal)
+    first = first_outlook(inventory, offers, cluster.rehearsal, cluster.size)
     end = (cluster.expires_at if cluster.has_had_machines else None) or began + inventory.limits.lifetime
     within, work_left = seconds_to_finish(inventory, end - began), forecast.work_left
     if within is None and work_left is not None:
@@ -112,7 +115,8 @@ def _spendable(cluster: Cluster, offers: Sequence[Offer], now: float) -> float |
     if (left := budget_left(cluster, now)) is None or not offers:
         return left
     seconds = cluster.deadline_margin() + offers[0].shortest_rental
-    return max(0, left - seconds / 3600 * (hourly_ceiling(offers[0], cluster.inventory) or 0))
+    hourly = 0 if offers[0].ceiling is None else hourly_ceiling_of([offers[0]] * cluster.size)
+    return max(0, left - seconds / 3600 * hourly)
 
 
 def _hourly_prices(offers: Sequence[Offer], count: int) -> dict[Offer, float]:

@@ -71,15 +71,16 @@ def _missing_places(spec: Spec, status: Status, cluster: Cluster, work: Work, no
     empty = [place for place in range(cluster.inventory.machines.count) if place not in taken]
     if not (spec.one_machine_each and cluster.has_had_machines):
         return [] if taken else empty
-    room = (
-        sum(status.room.get(lane) or 1 for lane in usable_lanes(spec, status, work, now)[0]) if empty else 0
-    )
+    each = max([1, *status.room.values()])  # A new machine will have the room that earlier ones had.
+    lanes = usable_lanes(spec, status, work, now)[0] if empty else []
+    room = sum(status.room.get(lane, each) or 1 for lane in lanes)
     # What kept one machine from booting would probably keep the next.
     broken = {
         r.place for r in cluster.rentals if room and r.why_ended == "failed" and status.error(do.Boot, r.name)
     }
     waiting = len(work.todo) + len(movable_trials(spec, status, work))
-    return [place for place in empty if place not in broken][: max(0, min(waiting, work.unfinished - room))]
+    needed = math.ceil(max(0, min(waiting, work.unfinished - room)) / each)
+    return [place for place in empty if place not in broken][:needed]
 
 
 def _dearest(status: Status, cluster: Cluster) -> list[Rental]:

@@ -60,8 +60,8 @@ class Spec:
     rents: bool = False
     owns: bool = False
     """The command rented the cluster, so it may give up machines that still run."""
-    keeps_failed: bool = False
-    """A machine on which a run has failed is left for the user to look at."""
+    keeps: bool = False
+    """The user wants the whole cluster after a failure, so no machine is given up for being idle."""
     waits_until: float | None = None
     """If set, a first launch waits for capacity until then."""
     is_grid: bool = False

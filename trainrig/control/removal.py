@@ -72,14 +72,12 @@ def _broken(spec: Spec, status: Status, cluster: Cluster, work: Work, now: float
 
 def _idle(spec: Spec, status: Status, cluster: Cluster, work: Work, now: float) -> list[Rental]:
     """Returns the machines that have no trial, while the grid goes on and no trial could come to them."""
-    if not (spec.owns and spec.is_grid and spec.until == "ended" and work.unfinished):
+    if not (spec.owns and spec.is_grid and spec.until == "ended" and work.unfinished) or spec.keeps:
         return []
     is_falling_back = any(True for _ in status.in_progress(do.FallBack))
     if work.todo or work.starting or work.leaving or is_falling_back or movable_trials(spec, status, work):
         return []
-    failed = (r for r in status.runs.values() if spec.keeps_failed and r.status == "failed" and r.attempts)
-    kept = {machine for record in failed for machine in record.attempts[-1].machines}
-    rented = (r for r in cluster.serving if r.deadline and not r.why_ended and r.machine_id not in kept)
+    rented = (rental for rental in cluster.serving if rental.deadline and not rental.why_ended)
     return [rental for rental in rented if not _is_in_use(status, cluster, work, [rental], now)]
 
 

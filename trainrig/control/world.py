@@ -272,7 +272,9 @@ class RealWorld:
                 context.warn(str(error))
             case Failed(do.Notify() | do.NotifyEnd(), error):
                 context.warn(f"A message could not be sent: {error}")
-            case Failed(do.Delete() | do.FallBack(), error) if str(error) not in self._warned:
+            case Failed(do.Delete() | do.ClearIdle() | do.FallBack(), error) if (
+                str(error) not in self._warned
+            ):
                 self._warned.add(str(error))
                 context.warn(str(error))
 

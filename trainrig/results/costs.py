@@ -21,9 +21,12 @@ def record_cost(record: RunRecord, cluster: Cluster | None) -> None:
             start, end = (
                 t + cluster.clock_offset for t in (attempt.started_at, record.ended_at or time.time())
             )
-            machines = replace(cluster, transfers=())  # Shared connections do not tell whose traffic it is.
+            own = tuple(rental for rental in cluster.rentals if rental.machine_id in attempt.machines)
+            # Shared connections do not tell whose traffic it is.
+            machines = replace(cluster, rentals=own, controller_rentals=(), transfers=())
+            share = attempt.share * cluster.inventory.machines.count / max(1, len(own))
             record.costs_by_cluster[f"{cluster.id}/{attempt.number}"] = [
-                None if (since := cost(start)) is None else (since - (cost(end) or 0)) * attempt.share
+                None if (since := cost(start)) is None else (since - (cost(end) or 0)) * share
                 for cost in (machines.cost, machines.on_demand_cost)
             ]
     elif cluster and (attempt or not record.grid):

@@ -60,7 +60,7 @@ class Attempt:
     waiting: bool = False
     """It has not begun, and `started_at` is when it was queued. If it has ended, it never did."""
     share: float | None = None
-    """Its part of the cluster, which it pays for while it runs. Unset when it has all of it."""
+    """Its part of the cluster as launched, which it pays for while it runs. Unset when it has all of it."""
 
     def task(self, run_id: str) -> str:
         """Returns the attempt's folder on a host."""

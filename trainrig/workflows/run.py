@@ -205,7 +205,7 @@ def _spec(claimed: ClaimedRun, cluster: Cluster, options: LaunchOptions) -> Spec
         until="ended" if claimed.options.wait else "started",
         rents=True,
         owns=claimed.claim.owns(cluster),
-        keeps_failed=options.keep,
+        keeps=options.keep,
         waits_until=options.waits_until(cluster),
         is_grid=bool(claimed.claim.grid),
         one_machine_each=bool(claimed.run.read().grid),
