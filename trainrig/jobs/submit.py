@@ -140,8 +140,8 @@ def _record_attempt(
     attempt = Attempt(number, list(offsets), machines, time.time(), offsets, waiting=spec.may_wait)
     if cluster and (spec.may_wait or len(hosts) < len(cluster.hosts)):
         ours = [(s, job.cards) for s, job in parts.items() if job.cards and s.host.machine_id]
-        machines = cluster.inventory.machines.count if target.rented else len(cluster.serving)
-        all_hosts = len(cluster.hosts) * machines / len(cluster.serving)
+        count = cluster.inventory.machines.count if target.rented else len(cluster.serving)
+        all_hosts = len(cluster.hosts) * count / len(cluster.serving)
         attempt.share = sum(share_of_host(group, *pair) for pair in ours) / all_hosts
     storage, stack = run_storage(spec.inventory, target.region, run.id), stacks.get(group.sessions[0])
     with run.edit() as record:
