@@ -28,9 +28,8 @@ if TYPE_CHECKING:
 _MOUNT, _LABEL, _FSTAB = "/mnt/trainrig", "trainrig-local", "/etc/fstab"
 _STACK_FOLDERS = ("environments", "uv/cache", "scratch")
 """uv links files from one to another, so they share a disk."""
-_STACK_BYTES = 20 << 30
-"""More than most stacks take."""
-_SMALLEST_DISK = 10 << 30
+_STACK_BYTES = 10 << 30
+"""The GPU stack takes about 7 GB."""
 _IMAGE_MOUNT_SECONDS = 30
 _NO_SIGNATURE = 2
 
@@ -166,7 +165,7 @@ def _image_mounts_it() -> bool:
 def _is_blank(disk: Json) -> bool:
     """lsblk repeats what udev last saw, so the disk itself is read too."""
     is_used = any(disk.get(key) for key in ("fstype", "pttype", "mountpoint", "children"))
-    if is_used or int(disk["size"]) < _SMALLEST_DISK or "Elastic Block Store" in (disk["model"] or ""):
+    if is_used or int(disk["size"]) < _STACK_BYTES or "Elastic Block Store" in (disk["model"] or ""):
         return False
     if _status_of(as_root("blkid", "--probe", disk["path"])) != _NO_SIGNATURE:
         return False
