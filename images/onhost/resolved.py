@@ -5,8 +5,11 @@ from __future__ import annotations
 import json
 import os
 import re
+import shutil
 import sys
+import sysconfig
 from collections.abc import Iterator
+from contextlib import suppress
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -113,12 +116,22 @@ def report(before: str) -> None:
             print(f":: the requirements moved {name} from {version} to {now.get(name)}")
 
 
+def adopt_bytecode(folder: str) -> None:
+    """Takes what was compiled in another install of the same wheels. Python ignores what does not match."""
+    packages = Path(sysconfig.get_path("purelib"))
+    for compiled in list(Path(folder).rglob("__pycache__")):
+        with suppress(OSError):
+            compiled.rename(packages / compiled.relative_to(folder))
+    shutil.rmtree(folder, ignore_errors=True)
+
+
 COMMANDS: dict[str, Any] = {
     "record": record,
     "replay": replay,
     "scrub": scrub,
     "list": list_versions,
     "report": report,
+    "adopt-bytecode": adopt_bytecode,
 }
 
 if __name__ == "__main__":

@@ -5,6 +5,7 @@ MARKER exists while XLA is being tried. If it is left behind, XLA failed or cras
 
 from __future__ import annotations
 
+import gc
 import os
 import re
 import sys
@@ -12,7 +13,9 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any, NoReturn
 
-import tensorflow as tf
+gc.disable()  # A paid machine waits for this check, and the import makes next to no garbage.
+
+import tensorflow as tf  # noqa: E402
 
 REPORTED = ("tensorflow", "keras", "nvidia-", "libtpu", "horovod", "numpy")
 FULL_CARD = (

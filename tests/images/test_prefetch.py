@@ -2,6 +2,7 @@
 
 import subprocess
 from dataclasses import replace
+from zipfile import ZipFile
 
 import pytest
 
@@ -56,7 +57,10 @@ def index(tmp_path_factory):
     ]
     for name, version in [*others, *stack_for(TARGET).pins.items()]:
         write_wheel(folder, name.replace("-", "_"), version, requires=["below"] * (name == "tensorflow"))
-    write_wheel(folder, "top", "1.0", requires=["below", "side", "nvidia-cudnn-cu12"])
+    with ZipFile(
+        write_wheel(folder, "top", "1.0", requires=["below", "side", "nvidia-cudnn-cu12"]), "a"
+    ) as wheel:
+        wheel.writestr("optional/__init__.py", "")
     with PackageIndex(folder, 1e9, 0) as index:
         yield index
         index.shutdown()
@@ -65,14 +69,18 @@ def index(tmp_path_factory):
 def test_it_fetches_just_what_the_requirements_will_add_and_changes_no_package(index, tmp_path):
     host = Host(tmp_path, index, "top\n./library\n")
     write_source(host.sandbox.project / "library", "library", "own")
+    (packages,) = host.environment.glob("lib/*/site-packages")
+    (packages / "tensorflow.py").write_text("import optional\n")
     before = host.packages()
     assert host.run("prefetch") == ["side", "top"]
     assert host.packages() == before
-    assert list(host.environment.glob("lib/*/site-packages/__pycache__/tensorflow.*.pyc"))
+    assert list(packages.glob("__pycache__/tensorflow.*.pyc")) and not (packages / "optional").exists()
 
     host.install(*host.stack.pins)
     assert host.run("requirements") == []
     assert {"top-1.0.dist-info", "library-1.0.dist-info", "below-1.0.dist-info"} <= set(host.packages())
+    said = host.sandbox.job(host.stack, "python -v -c 'import optional'")
+    assert f"matches {packages}/optional/__init__.py" in said
 
 
 def test_a_conflict_is_left_for_the_requirements_step_to_report(index, tmp_path):

@@ -144,6 +144,12 @@ def test_the_deadline_is_proved_before_set_up_and_the_proof_can_fail(boot):
     assert outcome.status == "failed" and "timer is not active" in outcome.output
 
 
+def test_packages_go_on_the_nvme_disk_which_is_mounted_again_after_the_reboot(boot):
+    disks = boot.login.run("cd .trainrig/cache; df --output=source environments/ storage/").split()[1:]
+    assert disks[0] == "/dev/nvme0n1" != disks[1]
+    assert boot.login.run("sudo findmnt --fstab --evaluate -no SOURCE /mnt/trainrig") == "/dev/nvme0n1"
+
+
 def test_a_jobs_data_goes_on_the_blank_nvme_disk(boot):
     job = boot.rig.start("train", "--", "sh", "-c", "cat data/labels; df --output=source data/").ends(
         seconds=600
