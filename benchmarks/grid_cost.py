@@ -38,7 +38,7 @@ def run_grid(bench: Bench, cloud: StandIn, unit: float, *flags: str) -> tuple[li
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--unit", type=float, default=10, help="the shortest trial's seconds")
+    parser.add_argument("--unit", type=float, default=6, help="the shortest trial's seconds")
     unit = parser.parse_args().unit
     with bench_with(0) as bench:
         os.environ["TRAINRIG_HOME"] = str(bench.folder / "state")

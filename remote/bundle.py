@@ -21,6 +21,7 @@ _OLDEST_MARSHAL = 2
 _NOT_PRECOMPILED = (
     "commands",
     "copying",
+    "disks",
     "endings",
     "exchange",
     "fingerprints",

@@ -58,10 +58,12 @@ class Command:
         self.is_signalled = self.is_killed = self.died_of_signal = False
         self._asked_at = self._checked_at = 0.0
         self._group: int | None = None
+        self._has_left_none = False
+        """The command and all that it started have ended, so the processes need no further listing."""
         self._spared: dict[int, float] = {}
 
     def pids(self) -> set[int]:
-        return processes.process_tree(self._folder, self._group)
+        return set() if self._has_left_none else processes.process_tree(self._folder, self._group)
 
     def run(self, words: list[str], env: dict[str, str], cwd: str) -> int:
         try:
@@ -141,6 +143,7 @@ class Command:
             if self.stop:
                 self.check()
             stragglers = self.pids()
+        self._has_left_none = not stragglers
         if stragglers:
             self.is_killed = self.stop is not None
             processes.kill_process_tree(self._folder, process.pid, grace=0)

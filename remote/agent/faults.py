@@ -14,18 +14,17 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Mapping
 
-_XID = re.compile(r"NVRM: Xid \(PCI:([0-9a-f:]+)[^)]*\): (\d+),", re.IGNORECASE)
+_XID = r"(?i)NVRM: Xid \(PCI:([0-9a-f:]+)[^)]*\): (\d+),"
 _OF_THE_MACHINE = {46, 48, 62, 64, 74, 79, 95, 109, 110, 119, 120, 140, 143}
 """NVIDIA's catalogue asks for a reset, a reboot or a repair after these."""
 _OF_THE_JOB = {13, 31, 94}
-_GPU_MEMORY = re.compile(
+_GPU_MEMORY = (
     rb"CUDA out of memory|CUDA_ERROR_OUT_OF_MEMORY|CUDA error: out of memory|memory space hbm"
     rb"|RESOURCE_EXHAUSTED: Out of memory|OOM when allocating .*(?:GPU|TPU)"
 )
-_HOST_MEMORY = re.compile(
-    rb"^[\w.]*MemoryError\b|OOM when allocating .*CPU|std::bad_alloc"
-    rb"|DefaultCPUAllocator: (?:can't|not enough)",
-    re.M,
+_HOST_MEMORY = (
+    rb"(?m)^[\w.]*MemoryError\b|OOM when allocating .*CPU|std::bad_alloc"
+    rb"|DefaultCPUAllocator: (?:can't|not enough)"
 )
 _RECENT_SECONDS = 30
 
@@ -57,9 +56,9 @@ class Faults:
     def cause_of_failure(self, last_output: bytes) -> tuple[str, str] | None:
         """Returns the kind of event and its text, if the cause is known."""
         self._count_kills()
-        if _GPU_MEMORY.search(last_output):
+        if re.search(_GPU_MEMORY, last_output):
             return "memory", "the GPU ran out of memory. Use a smaller batch, or a card with more memory"
-        if time.time() - self._killed_at < _RECENT_SECONDS or _HOST_MEMORY.search(last_output):
+        if time.time() - self._killed_at < _RECENT_SECONDS or re.search(_HOST_MEMORY, last_output):
             remedy = "Hold less data or fewer workers in memory, or use a machine with more"
             return "memory", f"the host ran out of memory. {remedy}"
         if codes := [code for code in self._xids() if code in _OF_THE_JOB]:
@@ -72,7 +71,9 @@ class Faults:
 
     def _xids(self) -> list[int]:
         found = (
-            (_XID.search(line) for line in self._xid_lines() if line not in self._old) if self._buses else ()
+            (re.search(_XID, line) for line in self._xid_lines() if line not in self._old)
+            if self._buses
+            else ()
         )
         return [int(xid[2]) for xid in found if xid and xid[1].lower() in self._buses]
 

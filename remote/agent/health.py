@@ -28,7 +28,7 @@ _RHYTHMS = 3
 """A silence is reported once it is this many times as long as the longest that the job has come out of."""
 _BUSY_CORES, _BUSY_PERCENT = 0.1, 5
 _SAMPLE_SECONDS = 15.0
-_NAN_LOSS = re.compile(rb"(?<![\w/])(?:train[_ /])?loss['\"]?(?:: *| *= *| )-?nan\b", re.IGNORECASE)
+_NAN_LOSS = rb"(?i)(?<![\w/])(?:train[_ /])?loss['\"]?(?:: *| *= *| )-?nan\b"
 
 
 class Silence:
@@ -91,7 +91,7 @@ class Health:
     def hear(self, output: bytes) -> None:
         self._output_at = time.time()
         if b"nan" in output or b"NaN" in output:
-            self._printed_nan = self._printed_nan or bool(_NAN_LOSS.search(output))
+            self._printed_nan = self._printed_nan or bool(re.search(_NAN_LOSS, output))
 
     def close(self) -> None:
         self._over.set()

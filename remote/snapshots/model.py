@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from functools import lru_cache
 
 from ..agent.wire import AgentError, Message
 
@@ -142,6 +143,7 @@ def empty_part(attempt: int, rank: int, ranks: int, host: str) -> Part:
     return Part(attempt, rank, ranks, host, 0, 0, [], {}, [], [], [], [], [])
 
 
+@lru_cache(maxsize=256)  # A store's parts are read again at each step, and seldom change.
 def decode_part(data: bytes) -> Part:
     record = json.loads(data)
     if record["format"] > FORMAT:
