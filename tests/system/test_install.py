@@ -27,13 +27,22 @@ def sources(tmp_path_factory):
     return {"wheel": [*folder.glob("*.whl")], "git": [f"git+{clone.as_uri()}"], "editable": ["-e", clone]}
 
 
+def install(environment, python, source):
+    uv("venv", "-q", "--no-project", "--no-python-downloads", "--python", python_of(python), environment)
+    uv("pip", "install", "-q", "--python", environment, *source)
+    return environment
+
+
+@pytest.mark.parametrize("python", ["3.10", "3.13"])
+def test_a_base_install_has_few_packages(tmp_path, sources, python):
+    environment = install(tmp_path / "environment", python, sources["wheel"])
+    assert len(json.loads(uv("pip", "list", "--python", environment, "--format", "json"))) < 35
+
+
 @pytest.mark.parametrize("python", ["3.10", "3.13"])
 @pytest.mark.parametrize("source", ["wheel", "git", "editable"])
 def test_a_project_with_its_own_trainer_and_images_trains(rig, sources, source, python):  # noqa: F811
-    environment = rig.folder / "environment"
-    uv("venv", "-q", "--no-project", "--no-python-downloads", "--python", python_of(python), environment)
-    uv("pip", "install", "-q", "--python", environment, *sources[source])
-    assert len(json.loads(uv("pip", "list", "--python", environment, "--format", "json"))) < 35
+    environment = install(rig.folder / "environment", python, sources[source])
     documented = (
         "from importlib.util import find_spec; from provision.rehearsal.client import stand_in\n"
         "assert find_spec('trainrig_large') and find_spec('trainrig_keras')"
