@@ -94,7 +94,7 @@ def test_two_reclaims_and_a_killed_controller_end_every_trial_once(rig, spot, sw
     going, lost = sweep.running(2), [spot.machine(1)]
     spot.reclaim(notice=20, rank=1)
 
-    assert sweep.running(2, not_on=lost) == going and len(sweep.noted("resumed")) == 1
+    assert sweep.running(2, not_on=lost) == going and len(eventually(lambda: sweep.noted("resumed"))) == 1
     running.kill()
     sweep.open(*going)
     eventually(lambda: len(sweep.noted("ended")) == 4)  # The queues go on without it.
