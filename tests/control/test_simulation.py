@@ -77,7 +77,7 @@ def play(seeds):
             raise AssertionError(f"seed {seed}: {history.case}, {sorted(history.script)}: {error}") from error
 
 
-@pytest.mark.parametrize("batch", range(8))
+@pytest.mark.parametrize("batch", [0, 1, *(pytest.param(n, marks=pytest.mark.chaos) for n in range(2, 8))])
 def test_the_promises_hold_in_random_histories(batch):
     play(range(batch * BATCH, (batch + 1) * BATCH))
 
