@@ -9,7 +9,7 @@ import pytest
 
 from tests.trainer.fit.scripts import Job, Pair
 from trainer.fit import checkpoint
-from trainrig.results.curves import last_metrics
+from trainrig.remote.agent.metrics import find_sources, last_values
 
 CASES = Path(__file__).with_name("cases.py")
 #: Where each is stopped: the fit, the epoch and the batch.
@@ -81,6 +81,11 @@ def test_a_callback_that_made_an_object_which_cannot_be_saved_has_the_fit_traine
     job = Job(tmp_path, "unsaved_object").run(0, CASES, STOP_unsaved_object="1 1 0").run(0, CASES)
     assert "Fit 1 keeps objects that cannot be saved in `copy`, so it starts from the beginning" in job.log
     assert len(job.result("unsaved_object")) == 4 and [row["step"] for row in job.rows] == [2, 4, 6]
+
+
+def last_metrics(output):
+    """As a host reads them. These tests also run where only the trainer's packages are installed."""
+    return last_values(find_sources(output, None))
 
 
 def test_a_training_that_diverged_does_not_keep_its_earlier_score(tmp_path):
