@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import random
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -31,33 +32,13 @@ def retry(
     before_pause: Callable[[BaseException], None] = lambda error: None,
 ) -> T:
     """Calls until it returns. The last error is raised once `backoff` runs out or `should_retry` says no."""
-    began = time.monotonic()
-    try:
-        return call()
-    except on as error:
-        first_error = [error]
-    # Most calls succeed, and are spared this import.
-    import tenacity
-
-    def attempt() -> T:
-        if first_error:
-            raise first_error.pop()
-        return call()
-
-    def announce(state: tenacity.RetryCallState) -> None:
-        if state.outcome and (error := state.outcome.exception()):
+    give_up, attempts, pause = time.monotonic() + backoff.timeout, 1, backoff.first
+    while True:
+        try:
+            return call()
+        except on as error:
+            if not should_retry(error) or attempts >= backoff.attempts or time.monotonic() >= give_up:
+                raise
             before_pause(error)
-
-    def pause(state: tenacity.RetryCallState) -> float:
-        full = tenacity.wait_exponential(backoff.first, backoff.longest)(state)
-        return tenacity.wait_random(full / 2, full)(state)
-
-    return tenacity.Retrying(
-        retry=tenacity.retry_if_exception(lambda error: isinstance(error, on) and should_retry(error)),
-        wait=pause,
-        stop=lambda state: (
-            state.attempt_number >= backoff.attempts or time.monotonic() - began >= backoff.timeout
-        ),
-        before_sleep=announce,
-        reraise=True,
-    )(attempt)
+        time.sleep(min(pause, backoff.longest) * random.uniform(0.5, 1))
+        attempts, pause = attempts + 1, min(2 * pause, backoff.longest)

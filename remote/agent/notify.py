@@ -137,10 +137,8 @@ def _opener(host: str | None) -> OpenerDirector:
     from urllib import request
 
     context, opener = ssl.create_default_context(), request.OpenerDirector()
-    with suppress(ImportError):
-        import certifi  # python.org's Python on a Mac has no certificates of its own.
-
-        context.load_verify_locations(certifi.where())
+    if sys.platform == "darwin":  # Python from python.org comes with no certificates.
+        context.load_verify_locations("/etc/ssl/cert.pem")
     opener.add_handler(request.ProxyHandler({} if host in ("127.0.0.1", "localhost", "::1") else None))
     opener.add_handler(request.HTTPSHandler(context=context))
     for handler in (request.HTTPHandler, request.HTTPErrorProcessor, request.HTTPDefaultErrorHandler):
