@@ -6,15 +6,19 @@ import fcntl
 import logging
 import math
 import os
+import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
+from weakref import WeakValueDictionary
 
 from trainrig.inventories.retry import Backoff, retry
 
 _SUSPECT_SECONDS = 2
+_turns: WeakValueDictionary[Path, threading.Lock] = WeakValueDictionary()
+_finding_turn = threading.Lock()
 
 
 def write_atomically(path: Path, content: str | bytes, *, private: bool = False) -> None:
@@ -39,7 +43,8 @@ def file_lock(path: Path, wait: float | None = None) -> Iterator[bool]:
     """
     # filelock does the same, but its import would add a few percent to every command.
     path.parent.mkdir(parents=True, exist_ok=True)
-    with path.open("a") as file:
+    give_up = time.monotonic() + (math.inf if wait is None else wait)
+    with _turn_among_threads(path, wait) as has_turn, path.open("a") as file:
         wake_at = time.monotonic() + _SUSPECT_SECONDS
 
         def wake_holder(_: BaseException) -> None:
@@ -48,17 +53,30 @@ def file_lock(path: Path, wait: float | None = None) -> Iterator[bool]:
                 wake_at = time.monotonic() + _SUSPECT_SECONDS
                 _resume_suspended_holders(path)
 
-        backoff = Backoff(0.005, 0.1, timeout=math.inf if wait is None else wait)
+        backoff = Backoff(0.005, 0.1, timeout=give_up - time.monotonic())
         try:
-            take = partial(fcntl.flock, file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            retry(take, BlockingIOError, backoff, before_pause=wake_holder)
-            obtained = True
+            if obtained := has_turn:
+                take = partial(fcntl.flock, file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                retry(take, BlockingIOError, backoff, before_pause=wake_holder)
         except BlockingIOError:
             obtained = False
         try:
             yield obtained
         finally:
             fcntl.flock(file, fcntl.LOCK_UN)  # A child that was forked meanwhile shares the descriptor.
+
+
+@contextmanager
+def _turn_among_threads(path: Path, wait: float | None) -> Iterator[bool]:
+    """A thread is woken as soon as another lets go, where the file's lock would have to be polled."""
+    with _finding_turn:
+        turn = _turns.setdefault(path, threading.Lock())
+    has_turn = turn.acquire(timeout=-1 if wait is None else wait)
+    try:
+        yield has_turn
+    finally:
+        if has_turn:
+            turn.release()
 
 
 def _resume_suspended_holders(path: Path) -> None:

@@ -27,7 +27,6 @@ _NOT_PRECOMPILED = (
     "fingerprints",
     "folders",
     "legacy",
-    "limits",
     "machine",
     "metadata",
     "metrics",

@@ -51,8 +51,8 @@ def make_context(inventory: str | Path | None, options: Options) -> Context:
     )
     base = Path(folder).expanduser().absolute() if folder else Path.cwd()
     ssh = SshOptions(
-        config_file=Path(config).expanduser().absolute() if config else None,
-        identities=tuple(str(Path(key).expanduser().absolute()) for key in options.get("identities", ())),
+        config_file=Path(config) if config else None,
+        identities=tuple(map(str, options.get("identities", ()))),
         passphrase=options.get("passphrase"),
         connect_seconds=options.get("connect_seconds"),
         ask=options.get("ask"),
@@ -67,7 +67,7 @@ def make_context(inventory: str | Path | None, options: Options) -> Context:
         name=options.get("name") or (str(overrides["name"]) if overrides and overrides.get("name") else None),
         hosts=host_names(options.get("hosts", ())),
         rehearse=options.get("rehearse", False),
-        ssh=ssh,
+        ssh=ssh.absolute(),
     )
     listeners = [listener] if (listener := options.get("on_event")) else []
     if options.get("verbose"):

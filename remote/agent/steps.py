@@ -47,7 +47,7 @@ def start(
     """
     folder = paths.locate(task)
     tasks.start(folder, _Runner(folder, project, steps, secrets, stack, late_check).run)
-    return tasks.poll(channel, task, offset, 0.5)
+    return tasks.poll(channel, task, offset, 2)
 
 
 def _output_of(process: subprocess.Popen[bytes]) -> Iterator[bytes | None]:

@@ -139,21 +139,33 @@ def await_change(known: dict[str, TaskState], wait: float) -> dict[str, TaskStat
 
 
 def poll(channel: Channel, task: str, offset: int, wait: float) -> TaskState:
-    """Send the log from `offset` on, waiting up to `wait` seconds for more of it or for the end."""
+    """Sends the log from `offset` on as it grows, for `wait` seconds or until the task's state changes."""
     folder = paths.locate(task)
-    began, age = time.monotonic(), _age(folder)
-    while True:
-        waited = time.monotonic() - began
-        # A moment's wait lets a short task's whole log and its end share one reply.
-        if not is_locked(f"{folder}/alive") or waited >= wait or (waited >= 0.05 and _size(folder) > offset):
+    began, age, before = time.monotonic(), _age(folder), _changes(folder)
+    while is_locked(f"{folder}/alive") and (waited := time.monotonic() - began) < wait:
+        offset = _send_log(channel, folder, offset)
+        if _changes(folder) != before:
             break
         time.sleep(_pause(age + waited))
-    state, size = state_of(folder), _size(folder)
+    state = state_of(folder)
+    _send_log(channel, folder, offset)
+    return state
+
+
+def _send_log(channel: Channel, folder: str, offset: int) -> int:
+    """Returns the new offset."""
+    size = os.path.getsize(f"{folder}/log") if exists(folder) else 0
     for start_at in range(offset, size, BLOCK):
         with open(f"{folder}/log", "rb") as log:
             log.seek(start_at)
             channel.send({"log": True}, log.read(min(BLOCK, size - start_at)))
-    return state
+    return max(offset, size)
+
+
+def _changes(folder: str) -> list[int]:
+    """Returns a value that differs once the task has begun, had an event or been asked to stop."""
+    places = (f"{folder}/{name}.json" for name in ("turn", "events", "stop"))
+    return [os.stat(place).st_mtime_ns if os.path.exists(place) else 0 for place in places]
 
 
 def _pause(age: float) -> float:
@@ -163,7 +175,3 @@ def _pause(age: float) -> float:
 
 def _age(folder: str) -> float:
     return time.time() - os.path.getmtime(f"{folder}/alive") if os.path.exists(f"{folder}/alive") else 0
-
-
-def _size(folder: str) -> int:
-    return os.path.getsize(f"{folder}/log") if exists(folder) else 0

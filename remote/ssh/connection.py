@@ -27,7 +27,7 @@ import paramiko
 from paramiko.ssh_exception import IncompatiblePeer
 
 from trainrig.inventories.vocabulary import Host
-from trainrig.remote.errors import LoginRefused, Unreachable
+from trainrig.remote.errors import LoginRefused, RemoteError, Unreachable
 from trainrig.remote.ssh import multiplexing, openssh
 from trainrig.remote.ssh.fabric_host_keys import open_unchecked
 from trainrig.remote.ssh.host_keys import Verifier, key_line, known_keys
@@ -51,7 +51,7 @@ def stall_seconds() -> float:
 class Connection:
     def __init__(self, host: Host | Route, options: SshOptions) -> None:
         self.has_logged_in = False
-        self._host, self._options = host, options
+        self._host, self.options = host, options
         self._host_key = ""
         self._control_path: str | None = None
         self._jump: Connection | None = None
@@ -59,12 +59,13 @@ class Connection:
         self._resources = ExitStack()
         self._opening = threading.RLock()
         self._waits: dict[object, float] = {}
+        self._early_failure: RemoteError | None = None
 
     @property
     def route(self) -> Route:
         """Found on first use, so that each host's thread runs its own `ssh -G`."""
         if isinstance(self._host, Host):
-            self._host = find_route(self._host, self._options)
+            self._host = find_route(self._host, self.options)
         return self._host
 
     @route.setter
@@ -97,13 +98,20 @@ class Connection:
         with self._opening:
             if self._transport is None or not self._transport.is_active():
                 self.close()
-                try:
-                    self._transport, self.has_logged_in = self._open(), True
-                except BaseException:
-                    self.close()
-                    raise
-                threading.Thread(target=self._cut_if_silent, args=[self._transport], daemon=True).start()
+                return self._log_in(self._open)
             return self._transport
+
+    def log_in_early(self) -> bool:
+        """Logs in if that can need neither a question nor `ssh`. A failure is raised by the next use."""
+        with self._opening:
+            route, known = self.route, known_keys(self.route)
+            is_direct = not (route.jump or route.proxy_command or route.control_path or route.needs_openssh)
+            if is_direct and known.trusted and not (known.has_authority or self.has_logged_in):
+                try:
+                    self._log_in(self._open_with_fabric)
+                except RemoteError as error:
+                    self._early_failure = error
+            return self.has_logged_in
 
     def execute(self, command: str) -> paramiko.Channel:
         transport = self.transport()
@@ -140,6 +148,15 @@ class Connection:
             if self._jump:
                 self._jump.close()
 
+    def _log_in(self, open_transport: Callable[[], paramiko.Transport]) -> paramiko.Transport:
+        try:
+            self._transport, self.has_logged_in = open_transport(), True
+        except BaseException:
+            self.close()
+            raise
+        threading.Thread(target=self._cut_if_silent, args=[self._transport], daemon=True).start()
+        return self._transport
+
     def _cut_if_silent(self, transport: paramiko.Transport) -> None:
         while transport.is_active():
             time.sleep(0.25)
@@ -150,7 +167,7 @@ class Connection:
         route = self.route
         if route.pinned_keys or not shutil.which("ssh"):
             return self._open_with_fabric()
-        ours = self._options.masters.find(route)
+        ours = self.options.masters.find(route)
         for path in filter(None, (route.control_path, str(ours.path) if ours else None)):
             with suppress(*BROKEN):
                 return self._join_master(path)
@@ -179,15 +196,15 @@ class Connection:
 
     def _openssh_may_reach(self, cause: BaseException | None) -> bool:
         # A proxy that we start has no terminal, so it cannot ask for a password.
-        proxy_may_ask = bool(self.route.proxy_command and self._options.ask)
+        proxy_may_ask = bool(self.route.proxy_command and self.options.ask)
         return proxy_may_ask or isinstance(cause, (IncompatiblePeer, LoginCutShort))
 
     def _open_with_openssh(self) -> paramiko.Transport:
-        route, master = self.route, self._options.masters.reserve(self.route)
+        route, master = self.route, self.options.masters.reserve(self.route)
         shared = route.control_path if route.control_persists else None
         path = shared or str(master.path)
         options = openssh.master_options(route, path, bool(shared), stall_seconds())
-        can_prompt = self._options.ask is not None or "SSH_ASKPASS" in os.environ
+        can_prompt = self.options.ask is not None or "SSH_ASKPASS" in os.environ
         limit = route.connect_seconds + 2 * stall_seconds()
         with master.starting:
             with suppress(*BROKEN):
@@ -208,12 +225,14 @@ class Connection:
 
     def _jump_connection(self) -> Connection | None:
         if self._jump is None and self.route.jump:
-            self._jump = Connection(self.route.jump, self._options)
+            self._jump = Connection(self.route.jump, self.options)
         return self._jump
 
     def _open_with_fabric(self) -> paramiko.Transport:
-        route = self.route
-        verifier = Verifier(route, self._options.ask)
+        route, failure, self._early_failure = self.route, self._early_failure, None
+        if failure:
+            raise failure
+        verifier = Verifier(route, self.options.ask)
 
         def make_transport(*arguments: Any, **keywords: Any) -> paramiko.Transport:
             transport = paramiko.Transport(*arguments, **keywords)
@@ -231,7 +250,7 @@ class Connection:
             connection.client.set_missing_host_key_policy(verifier)
             connection.connect_kwargs = {
                 "sock": self._dial(proxy_errors),
-                "auth_strategy": KeyLogin(route, self._options.passphrase),
+                "auth_strategy": KeyLogin(route, self.options.passphrase),
                 "transport_factory": make_transport,
                 "banner_timeout": route.connect_seconds,
                 "auth_timeout": max(route.connect_seconds, stall_seconds()),

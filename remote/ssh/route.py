@@ -8,7 +8,7 @@ import re
 import socket
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from trainrig.inventories.destinations import split_destination
@@ -47,6 +47,14 @@ class SshOptions:
     ask: Callable[[str], bool] | None = None
     """Puts a question to the user, where there is a terminal."""
     masters: Masters = field(default_factory=Masters, repr=False, compare=False)
+
+    def absolute(self) -> SshOptions:
+        """Returns them with paths that hold in any folder."""
+        return replace(
+            self,
+            config_file=self.config_file and self.config_file.expanduser().absolute(),
+            identities=tuple(str(Path(key).expanduser().absolute()) for key in self.identities),
+        )
 
 
 @dataclass(frozen=True)

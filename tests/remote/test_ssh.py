@@ -133,9 +133,9 @@ def test_a_key_in_an_agent_is_used(servers, monkeypatch, tmp_path_factory):
     socket = tmp_path_factory.mktemp("a") / "s"
     with subprocess.Popen(["ssh-agent", "-D", "-a", socket], stdout=subprocess.DEVNULL) as agent:
         try:
-            eventually(socket.exists)
             monkeypatch.setenv("SSH_AUTH_SOCK", str(socket))
-            subprocess.run(["ssh-add", servers.ssh / "id_ed25519"], check=True, capture_output=True)
+            add = ["ssh-add", servers.ssh / "id_ed25519"]
+            eventually(lambda: subprocess.run(add, capture_output=True).returncode == 0)
             os.unlink(servers.ssh / "id_ed25519")
             assert log_in("a")
         finally:

@@ -8,7 +8,7 @@ import signal
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -57,6 +57,8 @@ _OVERRIDES = {
     "env": "job.env.",
 }
 _REPEATABLE = ("grid", "set", "env", "forward")
+_START_EARLY = ("train", "tune", "setup", "push", "pull", "exec")
+"""These tasks connect to every host that `--hosts` names."""
 _SHORT = {"forward": "L"}
 
 
@@ -73,6 +75,10 @@ class CommandLine:
     connect_seconds: float | None = None
     debug: bool = False
     dry: bool = False
+
+    @property
+    def host_names(self) -> list[str]:
+        return [name.strip() for name in (self.hosts or "").split(",") if name.strip()]
 
 
 class RigTask(Task):  # type: ignore[misc]
@@ -129,7 +135,8 @@ class RigTask(Task):  # type: ignore[misc]
             own["dry_run"] = True
         self.times_called += 1
         _treat_signals_as_ctrl_c()
-        call_api(line, flags, lambda project: self.body(project, **own))
+        with _starting_early(line) if line.hosts and self.name in _START_EARLY else nullcontext():
+            call_api(line, flags, lambda project: self.body(project, **own))
 
 
 def task(takes_command: bool = False, **flags: str) -> Callable[[Callable[..., int | None]], RigTask]:
@@ -146,6 +153,16 @@ def _project_imports_last() -> Iterator[None]:
         yield
     finally:
         sys.path[:] = before
+
+
+@_project_imports_last()
+def _starting_early(line: CommandLine) -> AbstractContextManager[None]:
+    from trainrig.remote.early import starting_early
+    from trainrig.remote.ssh.route import SshOptions
+
+    config = Path(line.ssh_config) if line.ssh_config else None
+    options = SshOptions(config, line.identities, line.passphrase, line.connect_seconds)
+    return starting_early(line.host_names, options.absolute())
 
 
 @_project_imports_last()
@@ -197,8 +214,7 @@ def _open_project(line: CommandLine, flags: dict[str, Any]) -> Project:
     from trainrig.inventories.overrides import parse_override
     from trainrig.terminal import output
 
-    hosts = [name.strip() for name in (line.hosts or "").split(",") if name.strip()]
-    if line.hosts and not hosts:
+    if line.hosts and not line.host_names:
         raise TrainrigError("--hosts names no host.", "Name some, or give it no value for all.")
     settings = [
         f"{prefix}{value}"
@@ -211,7 +227,7 @@ def _open_project(line: CommandLine, flags: dict[str, Any]) -> Project:
         provider=flags.get("provider"),
         overrides=dict(map(parse_override, settings)),
         name=flags.get("name"),
-        hosts=hosts,
+        hosts=line.host_names,
         rehearse=bool(flags.get("rehearse")),
         yes=bool(flags.get("yes")),
         ask=output.ask if output.can_ask() else None,
