@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -20,6 +21,7 @@ from trainrig.remote.ssh.connection import Connection
 Json = dict[str, Any]
 Frame = tuple[Json, bytes]
 
+_GREETING = re.compile(rb"%s|%s(\d{3})" % (BANNER, WANTED))
 _OPERATION_SECONDS = 1800
 _NOT_FOUND = 127
 _SIDE_CHANNELS = 3
@@ -50,11 +52,11 @@ class AgentChannel:
         self._unread, self._has_greeted = bytearray(), False
         try:
             # The host speaks first, so learning whether it has the agent costs no round trip.
-            while BANNER not in self._unread and WANTED not in self._unread:
+            while not (greeting := _GREETING.search(bytes(self._unread))):
                 self._receive()
-            if WANTED in self._unread:
-                self._unread = self._unread.replace(WANTED, b"")
-                self.send(agent_payload())
+            if python := greeting[1]:
+                del self._unread[slice(*greeting.span())]
+                self.send(agent_payload(python))
         except BaseException:
             self.close()
             raise

@@ -3,14 +3,12 @@
 import marshal
 import os
 import sys
-import zlib
 
 
 def unpack_and_serve(entry: str) -> None:
     if sys.hexversion < 0x03080000:
         sys.exit("trainrig needs Python 3.8 or later as python3, and found " + sys.version.split()[0])
-    bundle = sys.stdin.buffer.read(int(sys.stdin.buffer.readline()))
-    files = dict(marshal.loads(zlib.decompress(bundle)))
+    files = dict(marshal.loads(sys.stdin.buffer.read(int(sys.stdin.buffer.readline()))))
     folder = os.path.dirname(entry)
     partial = folder + "." + os.urandom(4).hex()
     try:

@@ -10,6 +10,7 @@ import gc
 import marshal
 import os
 import sys
+import zlib
 from importlib import import_module
 from importlib.machinery import ModuleSpec, SourceFileLoader
 
@@ -32,7 +33,7 @@ class _Importer(SourceFileLoader):
         return spec
 
     def get_data(self, path: str) -> bytes:
-        return _files[path] if path in _files else super().get_data(path)
+        return zlib.decompress(_files[path]) if path in _files else super().get_data(path)
 
     def path_stats(self, path: str) -> dict[str, int]:
         return {"mtime": 0, "size": len(_files[path])}

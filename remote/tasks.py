@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Concatenate, ParamSpec
+from typing import Concatenate, ParamSpec, TypeVar
 
 from trainrig.inventories.vocabulary import Step
 from trainrig.remote.agent import steps as agent_steps
@@ -15,6 +15,7 @@ from trainrig.remote.agent.protocol import BucketStep, ScriptStep, StackSpec, St
 from trainrig.remote.session import Frame, Session
 
 P = ParamSpec("P")
+T = TypeVar("T")
 _POLL_SECONDS = 2.0
 
 
@@ -32,11 +33,11 @@ class LogReader:
 
     def start(
         self,
-        function: Callable[Concatenate[Channel, str, int, P], TaskState],
+        function: Callable[Concatenate[Channel, str, int, P], T],
         /,
         *args: P.args,
         **kwargs: P.kwargs,
-    ) -> TaskState:
+    ) -> T:
         """Call a function of the task and a log offset, which answers with the log from there."""
         return self._session.retry(
             lambda: self._session.download(self._read, function, self._task, self._offset, *args, **kwargs)

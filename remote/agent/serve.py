@@ -12,6 +12,8 @@ from .channel import Channel
 from .wire import BANNER, AgentError
 
 _HEARTBEAT_SECONDS = 0.5
+_USED_BY_JOBS = ([".steps"], [".jobs"], ["..snapshots.record", ".health", ".peers", "hashlib"])
+"""A job is likely to follow a host's description. One of these lists is imported while each reply travels."""
 
 
 def main() -> None:
@@ -21,9 +23,10 @@ def main() -> None:
     signal.signal(signal.SIGALRM, lambda *_: channel.heartbeat())
     signal.signal(signal.SIGTERM, lambda *_: sys.exit())
     try:
-        if _answer_next(channel) == "facts.describe":
-            import_module(f"{__package__}.jobs")  # The likely next request, while the laptop is busy.
+        ahead = list(_USED_BY_JOBS) if _answer_next(channel) == "facts.describe" else []
         while True:
+            for name in ahead.pop(0) if ahead else ():
+                import_module(name, __package__)
             _answer_next(channel)
     except EOFError:
         os._exit(0)

@@ -17,6 +17,7 @@ from .store import Store, store_of
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from ..agent.channel import Channel
+    from ..agent.protocol import TaskState
     from .model import Part
     from .store import Range
 
@@ -27,6 +28,14 @@ def offer(run: str, attempt: int, cut: int | None, known: list[str], final: bool
     _take_over(folder, attempt, final)
     parts = pin(folder, "laptop", cut)
     return Offer([part.key if part.key in known else part for part in parts], time.time())
+
+
+def follow(channel: Channel, task: str, offset: int, wait: float) -> tuple[TaskState, Offer | None]:
+    """Like `tasks.poll`. Once all that the job left is on record, it adds the final offer."""
+    state, folder = tasks.poll(channel, task, offset, wait), paths.locate(task)
+    parts = pin(folder, "laptop", None) if state.state == "ended" else []
+    is_final = parts and parts[-1].ended and not parts[-1].unreadable
+    return state, Offer(list(parts), time.time()) if is_final else None
 
 
 def offer_older(run: str) -> list[Part]:

@@ -81,6 +81,10 @@ class Store:
     def add(self, part: Part) -> None:
         write_anywhere(f"{self.root}/{part.key}", part.encode())
 
+    def remove(self, part: Part) -> None:
+        remove_path(place := f"{self.root}/{part.key}")
+        overflow.discard(place)
+
     def own_place(self, name: str) -> str:
         if not name or name.strip("0123456789abcdef"):
             raise AgentError(f"{name!r} is not the name of a content")
@@ -229,8 +233,7 @@ class Store:
         keys = {part.key for part in kept}
         dropped = [part for part in parts if part.key not in keys]
         for part in dropped:
-            remove_path(place := f"{self.root}/{part.key}")
-            overflow.discard(place)
+            self.remove(part)
         for name in self.unused(dropped, kept, fresh):
             self.discard(name)
 

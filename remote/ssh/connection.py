@@ -1,7 +1,7 @@
 """One SSH connection to a host, reopened when needed, with a time-out on every operation.
 
-Fabric logs in where it can, since that costs a fraction of OpenSSH's CPU time. Otherwise the user's own `ssh`
-does, and the same channels run through it.
+Paramiko logs in where it can, since that costs a fraction of OpenSSH's CPU time. Otherwise the user's own
+`ssh` does, and the same channels run through it.
 """
 
 from __future__ import annotations
@@ -22,14 +22,12 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import fabric
 import paramiko
 from paramiko.ssh_exception import IncompatiblePeer
 
 from trainrig.inventories.vocabulary import Host
 from trainrig.remote.errors import LoginRefused, RemoteError, Unreachable
 from trainrig.remote.ssh import multiplexing, openssh
-from trainrig.remote.ssh.fabric_host_keys import open_unchecked
 from trainrig.remote.ssh.host_keys import Verifier, key_line, known_keys
 from trainrig.remote.ssh.login import KeyLogin, LoginCutShort
 from trainrig.remote.ssh.route import Route, SshOptions, find_route
@@ -108,7 +106,7 @@ class Connection:
             is_direct = not (route.jump or route.proxy_command or route.control_path or route.needs_openssh)
             if is_direct and known.trusted and not (known.has_authority or self.has_logged_in):
                 try:
-                    self._log_in(self._open_with_fabric)
+                    self._log_in(self._open_with_paramiko)
                 except RemoteError as error:
                     self._early_failure = error
             return self.has_logged_in
@@ -166,7 +164,7 @@ class Connection:
     def _open(self) -> paramiko.Transport:
         route = self.route
         if route.pinned_keys or not shutil.which("ssh"):
-            return self._open_with_fabric()
+            return self._open_with_paramiko()
         ours = self.options.masters.find(route)
         for path in filter(None, (route.control_path, str(ours.path) if ours else None)):
             with suppress(*BROKEN):
@@ -176,7 +174,7 @@ class Connection:
         if route.needs_openssh or known_keys(route).has_authority:
             return self._open_with_openssh()
         try:
-            return self._open_with_fabric()
+            return self._open_with_paramiko()
         except (LoginRefused, Unreachable) as error:
             if isinstance(error, Unreachable) and not self._openssh_may_reach(error.__context__):
                 raise
@@ -228,7 +226,7 @@ class Connection:
             self._jump = Connection(self.route.jump, self.options)
         return self._jump
 
-    def _open_with_fabric(self) -> paramiko.Transport:
+    def _open_with_paramiko(self) -> paramiko.Transport:
         route, failure, self._early_failure = self.route, self._early_failure, None
         if failure:
             raise failure
@@ -242,24 +240,23 @@ class Connection:
             return transport
 
         proxy_errors: list[Callable[[], str]] = []
+        (client := paramiko.SSHClient()).set_missing_host_key_policy(verifier)
         try:
-            # Blank, as the route holds all of the user's settings. Its own, as Fabric's is not thread-safe.
-            config = fabric.Config(lazy=True)
-            connection = fabric.Connection("host", user=route.user, port=route.port, config=config)
-            connection.host, connection.connect_timeout = route.hostname, route.connect_seconds
-            connection.client.set_missing_host_key_policy(verifier)
-            connection.connect_kwargs = {
-                "sock": self._dial(proxy_errors),
-                "auth_strategy": KeyLogin(route, self.options.passphrase),
-                "transport_factory": make_transport,
-                "banner_timeout": route.connect_seconds,
-                "auth_timeout": max(route.connect_seconds, stall_seconds()),
-            }
-            open_unchecked(connection)
+            client.connect(
+                route.hostname,
+                route.port,
+                sock=self._dial(proxy_errors),
+                auth_strategy=KeyLogin(route, self.options.passphrase),  # type: ignore[arg-type]
+                transport_factory=make_transport,
+                timeout=route.connect_seconds,
+                banner_timeout=route.connect_seconds,
+                auth_timeout=max(route.connect_seconds, stall_seconds()),
+            )
         except BROKEN as error:
             cause = "".join(read() for read in proxy_errors) or _plain_cause(error)
             raise Unreachable(f"{route.name}: cannot reach {route}: {cause}.") from None
-        transport: paramiko.Transport = connection.transport
+        transport = client.get_transport()
+        assert transport
         transport.set_keepalive(_KEEPALIVE_SECONDS)
         self._host_key = key_line(transport.get_remote_server_key())
         return transport

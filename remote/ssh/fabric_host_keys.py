@@ -12,8 +12,7 @@ from trainrig.inventories.vocabulary import Host
 from trainrig.remote.ssh.host_keys import Verifier
 from trainrig.remote.ssh.route import SshOptions, find_route
 
-open_unchecked = fabric.Connection.open
-"""For a connection that has been given a verifier of its own."""
+_open_unchecked = fabric.Connection.open
 
 
 def check_host_keys(options: SshOptions) -> None:
@@ -37,7 +36,7 @@ def check_host_keys(options: SshOptions) -> None:
         connection.client.set_missing_host_key_policy(verifier)
         connection.connect_kwargs = {**given, "transport_factory": make_transport}
         try:
-            return open_unchecked(connection)
+            return _open_unchecked(connection)
         except BaseException:
             connection.client.close()
             raise

@@ -10,7 +10,7 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from trainrig.remote.errors import RemoteError
 from trainrig.remote.parallel import gather, raise_failures
@@ -21,6 +21,7 @@ from trainrig.remote.sync.mirror import FINAL_ROUNDS
 from trainrig.remote.sync.snapshots import SnapshotCopy
 
 if TYPE_CHECKING:
+    from trainrig.remote.agent.protocol import Offer
     from trainrig.remote.session import Frame, Session
     from trainrig.remote.snapshots.store import Range
 
@@ -55,6 +56,11 @@ class Backlog:
     save: Save | None = None
     """The newest that is proven."""
     host_time: float = 0
+
+
+class Received(NamedTuple):
+    offer: Offer
+    at: float
 
 
 class Download:
@@ -102,14 +108,23 @@ class Download:
             return Backlog(size, save if save.number else None, self._host_time)
 
     def complete(
-        self, session: Session, rank: int, progress: Progress = no_progress, older: bool = False
+        self,
+        session: Session,
+        rank: int,
+        progress: Progress = no_progress,
+        older: bool = False,
+        offer: Received | None = None,
     ) -> list[str]:
         """Copies all that an ended attempt has on one host, and checks it as read back from disk.
 
-        With `older`, it also takes the snapshots to fall back to. Returns what is left out.
+        With `older`, it also takes the snapshots to fall back to. It asks for the final `offer` unless that
+        is given. Returns what is left out.
         """
         copy, store = self._copy, self._store
-        session.retry(lambda: self._ask(session, rank, None, final=True))  # Other ranks need not wait for it.
+        if offer:
+            self._note_offer(rank, *offer)
+        else:  # Other ranks need not wait for the answer.
+            session.retry(lambda: self._ask(session, rank, None, final=True))
         with copy.open():
             copy.folder.mkdir(exist_ok=True)
             if not (parts := self._offered[rank]):
@@ -164,11 +179,15 @@ class Download:
         raise_failures([each for each in gather(ask_and_take, list(sessions)) if isinstance(each, Exception)])
 
     def _ask(self, session: Session, rank: int, cut: int | None, final: bool) -> None:
+        known = [part.key for part in self._offered.get(rank, ())]
+        offer = session.call_once(offers.offer, self._run, self._attempt, cut, known, final)
+        self._note_offer(rank, offer, time.time())
+
+    def _note_offer(self, rank: int, offer: Offer, received_at: float) -> None:
         known = {part.key: part for part in self._offered.get(rank, ())}
-        offer = session.call_once(offers.offer, self._run, self._attempt, cut, list(known), final)
         self._offered[rank] = [known[each] if isinstance(each, str) else each for each in offer.parts]
         if not rank:
-            self._host_time, self._clock_ahead = offer.now, offer.now - time.time()
+            self._host_time, self._clock_ahead = offer.now, offer.now - received_at
 
     def _last_save(self) -> Save:
         return next((part.save for part in self._offered.get(0, ()) if part.cut), Save())

@@ -6,8 +6,8 @@ import errno
 import json
 import os
 import shutil
-from collections.abc import Collection
-from contextlib import suppress
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -22,7 +22,7 @@ from trainrig.remote.agent.files import (
 )
 from trainrig.remote.agent.records import read_record
 from trainrig.remote.errors import RemoteError
-from trainrig.remote.snapshots.model import File
+from trainrig.remote.snapshots.model import File, Part
 from trainrig.remote.snapshots.store import Store, copy_range, is_stream, set_attributes
 from trainrig.remote.sync.mirror import holds
 
@@ -44,7 +44,7 @@ class _Shown(NamedTuple):
 
 
 class Folders(Store):
-    """The store at home. The caller holds the copy's lock, and calls `refresh` once it has it."""
+    """The store at home. It is changed only under the copy's lock, and within `held`."""
 
     def __init__(self, root: Path, run_folder: Path) -> None:
         super().__init__(str(root))
@@ -53,18 +53,34 @@ class Folders(Store):
         self._growing: set[Place] = set()
         self._sources: dict[str, list[Place]] = {}
         self._versions: list[str] = []
+        self._parts: dict[str, Part] | None = None
         self.missing: list[Place] = []
         """What could not be shown, for want of its content or of a name that this disk takes."""
         self.signature: object = None
         """Tells which listings are shown. While it is the same, only streams can differ."""
 
-    def refresh(self) -> None:
-        if (versions := self._read_versions()) != self._versions:
-            records = [read_record(f"{self.root}/{name}") or {} for name in ("shown.json", "growing.json")]
-            rows = (row for record in records for row in record.get("files", ()))
-            self._shown = {Place(top, path): _Shown(File(*file), token) for top, path, file, token in rows}
-            self._index()
-            self.signature, self._versions = records[1].get("signature"), versions
+    @contextmanager
+    def held(self) -> Iterator[None]:
+        """Surrounds the time with the lock, in which no one else changes the store."""
+        self._refresh()
+        self._parts = {part.key: part for part in super().parts()}
+        try:
+            yield
+        finally:
+            self._parts = None
+
+    def parts(self) -> list[Part]:
+        return super().parts() if self._parts is None else list(self._parts.values())
+
+    def add(self, part: Part) -> None:
+        super().add(part)
+        if self._parts is not None:
+            self._parts[part.key] = part
+
+    def remove(self, part: Part) -> None:
+        super().remove(part)
+        if self._parts is not None:
+            self._parts.pop(part.key, None)
 
     def file_at(self, place: Place) -> str:
         """Returns text, since with many small files a Path for each costs more than the disk does."""
@@ -121,7 +137,7 @@ class Folders(Store):
             if not (self._put_new(place, file, linked, made) or self._put(place, file, linked, made))
         ]
         self.signature = None if self.missing else signature
-        self._save(is_whole)
+        self._save(is_whole and bool(changed or gone))
         for place, file in changed.items():
             if file.content and not file.stream and place in self._shown and self._shown[place].file == file:
                 self.discard(file.content)
@@ -143,6 +159,14 @@ class Folders(Store):
         """Frees the second copy of each log, once nothing more will be added to it."""
         for place in filter(self._is_intact, self._growing):
             self.discard(self._shown[place].file.stream)
+
+    def _refresh(self) -> None:
+        if (versions := self._read_versions()) != self._versions:
+            records = [read_record(f"{self.root}/{name}") or {} for name in ("shown.json", "growing.json")]
+            rows = (row for record in records for row in record.get("files", ()))
+            self._shown = {Place(top, path): _Shown(File(*file), token) for top, path, file, token in rows}
+            self._index()
+            self.signature, self._versions = records[1].get("signature"), versions
 
     def _put_new(self, place: Place, file: File, linked: dict[str, tuple[str, File]], made: set[str]) -> bool:
         """Links a content that is shown nowhere else to a free name in a folder that was just `made`.

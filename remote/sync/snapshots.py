@@ -55,8 +55,7 @@ class SnapshotCopy:
     @contextmanager
     def open(self) -> Iterator[None]:
         """Locks the copy, and finishes showing what an interrupted command had taken in."""
-        with locked_copy(self._notes, self.folder):
-            self.store.refresh()
+        with locked_copy(self._notes, self.folder), self.store.held():
             try:
                 if self._state().get("format") != FORMAT:
                     self._convert()

@@ -31,7 +31,8 @@ from trainrig.remote.agent.protocol import TaskState
 from trainrig.remote.errors import RemoteError
 from trainrig.remote.launchers import notice_source
 from trainrig.remote.session import Session
-from trainrig.remote.sync.download import Download, TooLarge
+from trainrig.remote.snapshots import offers
+from trainrig.remote.sync.download import Download, Received, TooLarge
 from trainrig.remote.tasks import LogReader
 from trainrig.results import state
 from trainrig.results.costs import record_cost
@@ -107,6 +108,7 @@ class FollowingWork:
         self._logs: dict[tuple[AttemptId, str], _Log] = {}
         self._copiers: dict[AttemptId, OutputCopier] = {}
         self._events_taken: dict[tuple[AttemptId, str], int] = {}
+        self._final_offers: dict[tuple[AttemptId, str], Received] = {}
         self._said: set[tuple[HostId, str | None]] = set()
 
     def watch(self, action: do.Watch) -> dict[AttemptId, HostOutcome]:
@@ -131,7 +133,10 @@ class FollowingWork:
             found = {}
             for (record, seen), log, task in zip(action.attempts, logs, names, strict=True):
                 reader = LogReader(session, task, log.save, log.offset)
-                if (now := queued.get(task) or reader.poll(wait)).state == "absent":
+                now, final = (queued[task], None) if task in queued else reader.start(offers.follow, wait)
+                if final:
+                    self._final_offers[attempt_id(record), name] = Received(final, time.time())
+                if now.state == "absent":
                     with self._run(record.id).locked("start"):  # Another terminal may be sending it.
                         now = reader.poll(0)
                 found[attempt_id(record)] = self._take_in(group, record, seen, now)
@@ -170,7 +175,7 @@ class FollowingWork:
                     session.retry(partial(download.update, {rank: session}, progress.part()))
                 return
             if not seen.waiting:
-                self._fetch_ended(session, run, rank, seen)
+                self._fetch_ended(session, run, rank, seen, self._final_offers.pop((attempt, host[0]), None))
             if error := self._log(record, host[0]).error:
                 raise TrainrigError(error)
             run.read()  # If its folder was deleted meanwhile, the host still holds the only whole copy.
@@ -301,9 +306,11 @@ class FollowingWork:
             writers=tuple(task.writers or ()),
         )
 
-    def _fetch_ended(self, session: Session, run: RunFolder, rank: int, seen: HostOutcome) -> None:
+    def _fetch_ended(
+        self, session: Session, run: RunFolder, rank: int, seen: HostOutcome, offer: Received | None
+    ) -> None:
         with self._context.progress("Fetching the results") as progress:
-            for name in fetch_last_snapshot(self._context, run, session, rank, seen, progress.part()):
+            for name in fetch_last_snapshot(self._context, run, session, rank, seen, progress.part(), offer):
                 self._context.warn(f"Not fetched: {printable(name)}")
             if seen.has_usage:
                 add_usage(run, seen.host, session.call(events.usage, run.id, run.read().attempts[-1].number))

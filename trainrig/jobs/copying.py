@@ -21,7 +21,7 @@ from trainrig.remote.agent.protocol import RESUMED_ELSEWHERE, SIZE_LIMIT
 from trainrig.remote.progress import Progress
 from trainrig.remote.session import Session
 from trainrig.remote.snapshots import offers
-from trainrig.remote.sync.download import Backlog, Download
+from trainrig.remote.sync.download import Backlog, Download, Received
 from trainrig.results.outcome import HostOutcome
 from trainrig.results.runs import RunFolder
 
@@ -40,7 +40,13 @@ def size_limit() -> int:
 
 
 def fetch_last_snapshot(
-    context: Context, run: RunFolder, session: Session, rank: int, outcome: HostOutcome, progress: Progress
+    context: Context,
+    run: RunFolder,
+    session: Session,
+    rank: int,
+    outcome: HostOutcome,
+    progress: Progress,
+    offer: Received | None,
 ) -> list[str]:
     """Fetches one host's files once the attempt has ended. Returns what is left out."""
     record, copy = run.read(), run.output
@@ -52,7 +58,7 @@ def fetch_last_snapshot(
         session.retry(lambda: download.update_logs({rank: session}, final=True))
         copy.mark_behind(attempt)
         return []
-    left_out = download.complete(session, rank, progress)
+    left_out = download.complete(session, rank, progress, offer=offer)
     if outcome.exit_code and not outcome.reason and copy.has_made_no_save(attempt):
         download.complete(session, rank, progress, older=True)
         if record.storage and not rank:
