@@ -39,14 +39,17 @@ def host_name(name: str) -> str:
 
 
 def file_digest(path: str, end: int | None = None) -> str:
+    """A named pipe does not hold it up."""
     import hashlib
 
-    digest = hashlib.sha256()
-    with open(path, "rb", buffering=0) as file:
-        left = os.fstat(file.fileno()).st_size if end is None else end
-        while left and (data := file.read(min(BLOCK, left))):
+    digest, file = hashlib.sha256(), os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+    try:
+        left = os.fstat(file).st_size if end is None else end
+        while left and (data := os.read(file, min(BLOCK, left))):
             left -= len(data)
             digest.update(data)
+    finally:
+        os.close(file)
     return digest.hexdigest()
 
 
@@ -91,16 +94,16 @@ def make_room(root: str, path: str) -> str:
         raise AgentError(f"refusing to write to {path!r}")
     for folder in folders:
         root = f"{root}/{folder}"
-        if not _is_folder(root):
+        if not is_folder(root):
             remove_path(root)
             os.mkdir(root)
-    if _is_folder(place := f"{root}/{name}"):
+    if is_folder(place := f"{root}/{name}"):
         remove_path(place)
     return place
 
 
 def remove_path(path: str) -> None:
-    if _is_folder(path):
+    if is_folder(path):
         import shutil
 
         shutil.rmtree(path)
@@ -110,15 +113,15 @@ def remove_path(path: str) -> None:
 
 def remove_with_empty_folders(root: str, path: str) -> None:
     place = f"{root}/{local_name(path)}"
-    if not _is_folder(place):
+    if not is_folder(place):
         remove_path(place)
         place = os.path.dirname(place)
-    while place != root and _is_folder(place) and not os.listdir(place):
+    while place != root and is_folder(place) and not os.listdir(place):
         os.rmdir(place)
         place = os.path.dirname(place)
 
 
-def _is_folder(path: str) -> bool:
+def is_folder(path: str) -> bool:
     try:
         return S_ISDIR(os.lstat(path).st_mode)
     except (FileNotFoundError, NotADirectoryError):

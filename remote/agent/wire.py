@@ -44,6 +44,8 @@ class Message:
     def __init__(self, *values: object, **named: object) -> None:
         cls, own = type(self), vars(self)
         own.update(zip(cls._fields, values))
+        if len(values) == len(cls._fields) and not named:
+            return
         for name in cls._fields[len(values) :]:
             own[name] = named.pop(name) if name in named else getattr(cls, name)
         if named or len(values) > len(cls._fields):

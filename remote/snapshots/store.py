@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     """A content's name, the bytes of it that are held, and the bytes that are wanted."""
 
 _PIECES_A_FRAME = 3000
+_UNSPLIT_BYTES = BLOCK // 4
 _CACHED_LISTINGS = 64
 _LISTED_FROM_FILES = 100
 """For more files than this, one listing of the store spares a look for each that is absent."""
@@ -176,6 +177,9 @@ class Store:
             with open(self.place(name), "rb", buffering=0) as file:
                 end = os.fstat(file.fileno()).st_size if end < 0 else end
                 position = file.seek(min(start, end))
+                if BLOCK - len(block) < end - position <= _UNSPLIT_BYTES:
+                    yield {"pieces": pieces}, bytes(block)
+                    pieces, block = [], bytearray()
                 while True:
                     data = file.read(min(end - position, BLOCK - len(block)))
                     if position < end and not data:
@@ -200,7 +204,11 @@ class Store:
         for header, block in frames:
             rest = memoryview(block)
             for name, position, length, end in header["pieces"]:
-                data, rest, partial = rest[:length], rest[length:], self._receiving(name)
+                data, rest = rest[:length], rest[length:]
+                if length == end and self.take_whole(name, data):
+                    verified.add(name)
+                    continue
+                partial = self._receiving(name)
                 if is_stream(name):
                     _write_at(partial, position, data)
                     continue
@@ -214,6 +222,10 @@ class Store:
                     verified.add(name)
             on_bytes(len(block))
         return verified
+
+    def take_whole(self, name: str, data: memoryview) -> bool:
+        """Lets a store verify and keep a content in a way of its own. Returns whether it has."""
+        return False
 
     def accept(self, partial: str, name: str, sha256: str) -> bool:
         """Gives a received file its name, or drops it if it is not what that name says."""

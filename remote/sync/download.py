@@ -2,21 +2,20 @@
 
 from __future__ import annotations
 
-import os
 import re
-import sys
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 from trainrig.remote.errors import RemoteError
 from trainrig.remote.parallel import gather, raise_failures
 from trainrig.remote.progress import Progress, no_progress
 from trainrig.remote.snapshots import offers
 from trainrig.remote.snapshots.model import File, Part, Save
+from trainrig.remote.sync.flushing import Flusher
 from trainrig.remote.sync.mirror import FINAL_ROUNDS
 from trainrig.remote.sync.snapshots import SnapshotCopy
 
@@ -27,7 +26,7 @@ if TYPE_CHECKING:
 
 _RATE_FROM_BYTES = 1 << 20
 _METRICS, _METRICS_BYTES = re.compile(r"\.(jsonl?|[ct]sv|txt|log)$|\.tfevents\."), 1 << 20
-_FLUSHED_ONE_BY_ONE = 32
+_MANY_FILES = 32
 
 
 class TooLarge(RemoteError):
@@ -58,72 +57,65 @@ class Backlog:
     host_time: float = 0
 
 
-class Received(NamedTuple):
-    offer: Offer
-    at: float
-
-
 class Download:
     """Copies one attempt. After a lost connection it goes on where it was, even within a file."""
 
     def __init__(self, copy: SnapshotCopy, run: str, attempt: int, limit: int) -> None:
-        self._copy, self._store, self._run, self._attempt, self._limit = copy, copy.store, run, attempt, limit
+        self.copy, self._store, self._run, self.attempt, self._limit = copy, copy.store, run, attempt, limit
         self._offered: dict[int, list[Part]] = {}
         self._previews: dict[int, tuple[object, list[str], int]] = {}
         """For each rank: the layers that were last cut down, what was left of them, and the bytes cut."""
         self._host_time = self._clock_ahead = 0.0
         self._done = self._total = 0
+        self._has_final_offer = False
         self._taking = threading.Lock()
 
     def update(self, sessions: Mapping[int, Session], progress: Progress = no_progress) -> None:
         """Copies the best snapshot of a running attempt and what followed it. Sessions are given by rank."""
-        with self._copy.open():
+        with self.copy.open():
             try:
                 self._on_each(sessions, partial(self._take, progress=progress))
                 if 0 in sessions:
-                    self._copy.note(behind=0, to_come=self._last_save().size)
+                    self.copy.note(behind=0, to_come=self._last_save().size)
             finally:
                 self._previews = {}
-                self._copy.show()
+                self.copy.show()
             self._prune()
 
     def update_logs(self, sessions: Mapping[int, Session], final: bool = False) -> Backlog:
         """Copies only logs, and new tables and text."""
-        with self._copy.open():
+        with self.copy.open():
             seen = self._last_save()
             try:
                 self._on_each(sessions, self._take_preview, final)
             finally:
-                self._copy.show()
+                self.copy.show()
             self._prune()
             size, save = sum(preview[2] for preview in self._previews.values()), self._last_save()
             held = self._store.parts()
             size = max(size, int(any(part not in held for parts in self._offered.values() for part in parts)))
-            if size and not self._copy.is_behind():
-                self._copy.note(behind=self._attempt)
+            if size and not self.copy.is_behind():
+                self.copy.note(behind=self.attempt)
             if save != seen:
-                self._copy.note(
+                self.copy.note(
                     seen=save.to_record(), to_come=max(size, save.size), clock_ahead=self._clock_ahead
                 )
             return Backlog(size, save if save.number else None, self._host_time)
 
+    def note_final_offer(self, rank: int, offer: Offer, received_at: float) -> None:
+        """Spares `complete` its first question."""
+        self._note_offer(rank, offer, received_at)
+        self._has_final_offer = True
+
     def complete(
-        self,
-        session: Session,
-        rank: int,
-        progress: Progress = no_progress,
-        older: bool = False,
-        offer: Received | None = None,
+        self, session: Session, rank: int, progress: Progress = no_progress, older: bool = False
     ) -> list[str]:
         """Copies all that an ended attempt has on one host, and checks it as read back from disk.
 
-        With `older`, it also takes the snapshots to fall back to. It asks for the final `offer` unless that
-        is given. Returns what is left out.
+        With `older`, it also takes the snapshots to fall back to. Returns what is left out.
         """
-        copy, store = self._copy, self._store
-        if offer:
-            self._note_offer(rank, *offer)
-        else:  # Other ranks need not wait for the answer.
+        copy, store = self.copy, self._store
+        if not self._has_final_offer:  # Other ranks need not wait for the answer.
             session.retry(lambda: self._ask(session, rank, None, final=True))
         with copy.open():
             copy.folder.mkdir(exist_ok=True)
@@ -180,7 +172,7 @@ class Download:
 
     def _ask(self, session: Session, rank: int, cut: int | None, final: bool) -> None:
         known = [part.key for part in self._offered.get(rank, ())]
-        offer = session.call_once(offers.offer, self._run, self._attempt, cut, known, final)
+        offer = session.call_once(offers.offer, self._run, self.attempt, cut, known, final)
         self._note_offer(rank, offer, time.time())
 
     def _note_offer(self, rank: int, offer: Offer, received_at: float) -> None:
@@ -203,14 +195,14 @@ class Download:
                 continue
             is_listed = not parts[-1].ended and any(part.layers == other.layers for other in held)
             files, began = (part.growing if is_listed else store.files(part)).values(), time.monotonic()
-            unverified = self._fetch(session, wanted := store.lacking(files), progress)
+            unverified = self._fetch(session, wanted := store.lacking(files), progress, part)
             size = _bytes_in(wanted)
             if size >= _RATE_FROM_BYTES and not part.rank:
-                self._copy.note(
+                self.copy.note(
                     bytes_a_second=size / (time.monotonic() - began), clock_ahead=self._clock_ahead
                 )
             elif part.cut and not part.rank:
-                self._copy.note(clock_ahead=self._clock_ahead)
+                self.copy.note(clock_ahead=self._clock_ahead)
             # What arrived damaged has been dropped.
             doubtful = [file for file in files if file.content in unverified]
             self._fetch(session, store.lacking(doubtful), progress)
@@ -251,42 +243,35 @@ class Download:
         return bool(file.stream) or is_table or self._store.has(file)
 
     def _prune(self) -> None:
-        self._copy.show(
+        self.copy.show(
             spared=(name for parts in self._offered.values() for part in parts for name in part.layers)
         )
 
-    def _fetch(self, session: Session, wanted: list[Range], progress: Progress) -> set[str]:
+    def _fetch(
+        self, session: Session, wanted: list[Range], progress: Progress, part: Part | None = None
+    ) -> set[str]:
         """Returns the names of those that no digest has confirmed."""
         if not wanted:
             return set()
         self._total += _bytes_in(wanted)
         verified: set[str] = set()
 
+        flusher = Flusher(self._store.root, many=len(wanted) > _MANY_FILES)
+
         def count(received: int) -> None:
             self._done += received
             progress(min(self._done, self._total), self._total)
+            flusher.begin()
 
         def receive(frames: Iterator[Frame]) -> None:
+            if part and len(wanted) > _MANY_FILES:
+                self.copy.expect(part)
             verified.update(self._store.receive(frames, count))
 
         session.download(receive, offers.send, self._run, wanted)
-        _flush([self._store.own_place(name) for name in verified])
+        flusher.finish(map(self._store.place, verified))
         return {name for name, _, _ in wanted} - verified
 
 
 def _bytes_in(wanted: list[Range]) -> int:
     return sum(max(0, end - start) for _, start, end in wanted)
-
-
-def _flush(paths: list[str]) -> None:
-    """Waits until the files are on the disk. Linux can flush many in one call for their file system."""
-    at_once = len(paths) > _FLUSHED_ONE_BY_ONE and sys.platform == "linux"
-    for path in paths[:1] if at_once else paths:
-        with open(path, "rb", buffering=0) as file:
-            if not at_once:
-                os.fsync(file.fileno())
-                continue
-            import ctypes
-
-            if ctypes.CDLL(None, use_errno=True).syncfs(file.fileno()):
-                raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))

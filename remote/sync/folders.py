@@ -6,13 +6,15 @@ import errno
 import json
 import os
 import shutil
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from hashlib import sha256
 from pathlib import Path
 from typing import NamedTuple
 
 from trainrig.inventories.files import write_atomically
 from trainrig.remote.agent.files import (
+    file_digest,
     file_stat,
     link_or_copy,
     local_name,
@@ -24,6 +26,7 @@ from trainrig.remote.agent.records import read_record
 from trainrig.remote.errors import RemoteError
 from trainrig.remote.snapshots.model import File, Part
 from trainrig.remote.snapshots.store import Store, copy_range, is_stream, set_attributes
+from trainrig.remote.sync.arrivals import Arrivals
 from trainrig.remote.sync.mirror import holds
 
 _USABLE = 0o600
@@ -54,6 +57,9 @@ class Folders(Store):
         self._sources: dict[str, list[Place]] = {}
         self._versions: list[str] = []
         self._parts: dict[str, Part] | None = None
+        self._arrivals = Arrivals(f"{root}/arriving")
+        self._expected: dict[str, tuple[Place, File]] = {}
+        self._arrived: dict[str, tuple[Place, _Shown]] = {}
         self.missing: list[Place] = []
         """What could not be shown, for want of its content or of a name that this disk takes."""
         self.signature: object = None
@@ -63,11 +69,27 @@ class Folders(Store):
     def held(self) -> Iterator[None]:
         """Surrounds the time with the lock, in which no one else changes the store."""
         self._refresh()
+        self._settle_arrivals()
         self._parts = {part.key: part for part in super().parts()}
         try:
             yield
         finally:
             self._parts = None
+            self._settle_arrivals()
+
+    def expect(self, files: Mapping[Place, File]) -> None:
+        """Says where these files will probably be shown, which spares each small one most of its cost."""
+        self._expected = {
+            file.sha256: (place, file) for place, file in files.items() if place not in self._shown
+        }
+
+    def take_whole(self, name: str, data: memoryview) -> bool:
+        place, file = self._expected.pop(name, (None, None))
+        if not (place and file and sha256(data).hexdigest() == name):
+            return False
+        if token := self._arrivals.write(_relative(place), file, data, _USABLE):
+            self._arrived[name] = place, _Shown(file, token)
+        return bool(token)
 
     def parts(self) -> list[Part]:
         return super().parts() if self._parts is None else list(self._parts.values())
@@ -84,11 +106,11 @@ class Folders(Store):
 
     def file_at(self, place: Place) -> str:
         """Returns text, since with many small files a Path for each costs more than the disk does."""
-        if {"", ".", ".."} & set(f"{place.top}/{place.path}".split("/")):
-            raise RemoteError(f"Refusing to write to {place.top}/{place.path!r}.")
-        return f"{self._run_folder}/{place.top}/{local_name(place.path)}"
+        return f"{self._run_folder}/{_relative(place)}"
 
     def place(self, name: str) -> str:
+        if name in self._arrived:
+            return f"{self._arrivals.root}/{_relative(self._arrived[name][0])}"
         if name in self._sources and not os.path.exists(self.own_place(name)):
             # A place may have been given another file since the sources were listed.
             for place in filter(self._is_intact, self._sources[name]):
@@ -130,22 +152,25 @@ class Folders(Store):
                 remove_with_empty_folders(f"{self._run_folder}/{place.top}", place.path)
             del self._shown[place]
         linked: dict[str, tuple[str, File]] = {}
-        made: set[str] = set()
-        self.missing = [
-            place
-            for place, file in changed.items()
-            if not (self._put_new(place, file, linked, made) or self._put(place, file, linked, made))
-        ]
+        arrived = self._take_arrived(changed)
+        self.missing = [place for place, file in changed.items() if not self._put(place, file, linked)]
         self.signature = None if self.missing else signature
-        self._save(is_whole and bool(changed or gone))
+        self._shown.update(arrived)
+        self._save(is_whole and bool(changed or gone or arrived))
+        if arrived:  # They are on record first, so that the next command can finish an interrupted move.
+            self._arrivals.move_into(self._run_folder)
+            self._settle_arrivals()
         for place, file in changed.items():
             if file.content and not file.stream and place in self._shown and self._shown[place].file == file:
                 self.discard(file.content)
 
     def forget_damaged(self, contents: Collection[str]) -> list[Place]:
         """Reads back the files with these contents. Those that differ are shown anew the next time."""
-        due = [(place, each.file) for place, each in self._shown.items() if each.file.content in contents]
-        damaged = [(place, file) for place, file in due if not holds(self.file_at(place), file.sha256)]
+        damaged = [
+            (place, file)
+            for place, (file, _) in self._shown.items()
+            if file.content in contents and not holds(self.file_at(place), file.sha256, file.size)
+        ]
         for place, file in damaged:
             del self._shown[place]
             if not holds(self.own_place(file.content), file.sha256):
@@ -168,26 +193,32 @@ class Folders(Store):
             self._index()
             self.signature, self._versions = records[1].get("signature"), versions
 
-    def _put_new(self, place: Place, file: File, linked: dict[str, tuple[str, File]], made: set[str]) -> bool:
-        """Links a content that is shown nowhere else to a free name in a folder that was just `made`.
+    def _take_arrived(self, changed: dict[Place, File]) -> dict[Place, _Shown]:
+        """Takes out of `changed` what has arrived for its very place. Other arrivals go to the store."""
+        arrived = {}
+        for name, (place, shown) in list(self._arrived.items()):
+            if (file := changed.get(place)) is shown.file or file == shown.file:
+                arrived[place] = shown
+                del changed[place]
+            else:
+                os.replace(self.place(name), self.own_place(name))
+                del self._arrived[name]
+        return arrived
 
-        That is the usual case, and takes a third of the system calls. In any other, it returns False.
-        """
-        if file.stream or not file.sha256 or os.path.dirname(target := self.file_at(place)) not in made:
-            return False
-        try:
-            status = os.lstat(source := self.own_place(file.sha256))
-            if status.st_nlink != 1 or status.st_size != file.size:
-                return False
-            set_attributes(source, file, _USABLE)
-            os.link(source, target)
-        except OSError:
-            return False
-        linked[file.sha256] = place.path, file
-        self._shown[place] = _Shown(file, file_stat(os.lstat(target)))
-        return True
+    def _settle_arrivals(self) -> None:
+        """Finishes moving in those that are on record as shown, and stores the others by their digests."""
+        places = None
+        for path in self._arrivals.drain():
+            places = places or {self.file_at(place): place for place in self._shown}
+            digest = file_digest(source := f"{self._arrivals.root}/{path}")
+            place, target = places.get(f"{self._run_folder}/{path}"), self.own_place(digest)
+            if place and self._shown[place].file.sha256 == digest:
+                target = make_room(f"{self._run_folder}/{place.top}", place.path)
+            os.makedirs(os.path.dirname(target), exist_ok=True)
+            os.replace(source, target)
+        self._expected, self._arrived = {}, {}
 
-    def _put(self, place: Place, file: File, linked: dict[str, tuple[str, File]], made: set[str]) -> bool:
+    def _put(self, place: Place, file: File, linked: dict[str, tuple[str, File]]) -> bool:
         target, old, spare = (
             self.file_at(place),
             self.shown_at(place),
@@ -223,9 +254,7 @@ class Folders(Store):
                 set_attributes(spare, file, _USABLE)
             try:
                 os.makedirs(top := f"{self._run_folder}/{place.top}", exist_ok=True)
-                made.clear()  # This file may take the place of a folder.
                 os.replace(spare, make_room(top, place.path))
-                made.add(os.path.dirname(target))
             except OSError as error:
                 if error.errno not in _UNUSABLE_NAME:
                     raise
@@ -234,7 +263,7 @@ class Folders(Store):
         return True
 
     def _names(self) -> set[str]:
-        return super()._names().union(self._sources)
+        return super()._names().union(self._sources, self._arrived)
 
     def _is_intact(self, place: Place) -> bool:
         try:
@@ -252,12 +281,12 @@ class Folders(Store):
 
     def _save(self, is_whole: bool) -> None:
         def write(name: str, places: Collection[Place], **more: object) -> None:
-            rows = [[*p, list(vars(self._shown[p].file).values()), self._shown[p].token] for p in places]
-            write_atomically(Path(self.root, name), json.dumps({"files": rows, **more}))
+            rows = [(*p, tuple(vars(f).values()), token) for p in places for f, token in [self._shown[p]]]
+            write_atomically(Path(self.root, name), json.dumps({"files": rows, **more}, check_circular=False))
 
         if is_whole:
             self._index()
-            write("shown.json", self._shown.keys() - self._growing)
+            write("shown.json", [place for place in self._shown if place not in self._growing])
         self._growing &= self._shown.keys()
         self._sources.update((self._shown[place].file.stream, [place]) for place in self._growing)
         write("growing.json", self._growing, signature=self.signature)
@@ -268,6 +297,13 @@ class Folders(Store):
         return [
             f"{os.stat(name).st_ino}:{file_stat(os.stat(name))}" for name in names if os.path.exists(name)
         ]
+
+
+def _relative(place: Place) -> str:
+    path = f"{place.top}/{place.path}"
+    if "//" in (whole := f"/{path}/") or "/./" in whole or "/../" in whole:
+        raise RemoteError(f"Refusing to write to {place.top}/{place.path!r}.")
+    return path if path.isascii() else f"{place.top}/{local_name(place.path)}"
 
 
 def _is_same_file(one: str, other: str) -> bool:

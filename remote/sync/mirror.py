@@ -6,6 +6,7 @@ import json
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from hashlib import sha256
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -14,6 +15,7 @@ from trainrig.remote.agent import outputs
 from trainrig.remote.agent.files import file_digest, local_name, make_room
 from trainrig.remote.agent.records import read_record
 from trainrig.remote.agent.transfer import Receiver, find_unfinished
+from trainrig.remote.agent.wire import BLOCK
 from trainrig.remote.errors import RemoteError
 from trainrig.remote.progress import Progress, no_progress
 
@@ -25,8 +27,18 @@ FORMAT = 1
 FINAL_ROUNDS = 3
 
 
-def holds(file: str | Path, digest: str) -> bool:
-    return os.path.isfile(file) and file_digest(str(file)) == digest
+def holds(file: str | Path, digest: str, size: int = BLOCK) -> bool:
+    """A file whose `size` is known to be small is checked with a single read."""
+    try:
+        if size >= BLOCK:
+            return file_digest(str(file)) == digest
+        descriptor = os.open(file, os.O_RDONLY | os.O_NONBLOCK)
+        try:
+            return sha256(os.read(descriptor, size + 1)).hexdigest() == digest
+        finally:
+            os.close(descriptor)
+    except OSError:
+        return False
 
 
 @contextmanager

@@ -90,6 +90,12 @@ class SnapshotCopy:
         if spared is not None:
             store.sweep([*retained(parts, saves), *best], set(spared))
 
+    def expect(self, part: Part) -> None:
+        """Tells the store where the files of a part that is about to be fetched would be shown."""
+        if not part.rank:  # A later rank's files may have two places.
+            files = self.store.listing(part.layers).items()
+            self.store.expect({self._places(part, path)[0]: file for path, file in files if file.sha256})
+
     def rejected(self) -> list[SaveId]:
         """Returns the saves from which a resumed job has failed."""
         return [(attempt, number) for attempt, number in self._state().get("rejected", ())]

@@ -27,12 +27,13 @@ from trainrig.provision import ledger
 from trainrig.provision.errors import ProvisionError
 from trainrig.provision.facts import Lost
 from trainrig.remote.agent import events, jobs, outputs, tasks
-from trainrig.remote.agent.protocol import TaskState
+from trainrig.remote.agent.protocol import Offer, TaskState
 from trainrig.remote.errors import RemoteError
 from trainrig.remote.launchers import notice_source
 from trainrig.remote.session import Session
 from trainrig.remote.snapshots import offers
-from trainrig.remote.sync.download import Download, Received, TooLarge
+from trainrig.remote.sync.download import Download, TooLarge
+from trainrig.remote.sync.snapshots import SnapshotCopy
 from trainrig.remote.tasks import LogReader
 from trainrig.results import state
 from trainrig.results.costs import record_cost
@@ -108,7 +109,9 @@ class FollowingWork:
         self._logs: dict[tuple[AttemptId, str], _Log] = {}
         self._copiers: dict[AttemptId, OutputCopier] = {}
         self._events_taken: dict[tuple[AttemptId, str], int] = {}
-        self._final_offers: dict[tuple[AttemptId, str], Received] = {}
+        self._fetched_into: dict[AttemptId, SnapshotCopy] = {}
+        """Kept until the verdict, because reading the listings of many files again is slow."""
+        self._final_offers: dict[tuple[AttemptId, str], tuple[Offer, float]] = {}
         self._said: set[tuple[HostId, str | None]] = set()
 
     def watch(self, action: do.Watch) -> dict[AttemptId, HostOutcome]:
@@ -135,7 +138,7 @@ class FollowingWork:
                 reader = LogReader(session, task, log.save, log.offset)
                 now, final = (queued[task], None) if task in queued else reader.start(offers.follow, wait)
                 if final:
-                    self._final_offers[attempt_id(record), name] = Received(final, time.time())
+                    self._final_offers[attempt_id(record), name] = final, time.time()
                 if now.state == "absent":
                     with self._run(record.id).locked("start"):  # Another terminal may be sending it.
                         now = reader.poll(0)
@@ -175,7 +178,7 @@ class FollowingWork:
                     session.retry(partial(download.update, {rank: session}, progress.part()))
                 return
             if not seen.waiting:
-                self._fetch_ended(session, run, rank, seen, self._final_offers.pop((attempt, host[0]), None))
+                self._fetch_ended(session, run, attempt, rank, seen)
             if error := self._log(record, host[0]).error:
                 raise TrainrigError(error)
             run.read()  # If its folder was deleted meanwhile, the host still holds the only whole copy.
@@ -215,6 +218,7 @@ class FollowingWork:
             if log := self._logs.pop((action.subject, host.host), None):
                 log.end_stream()
         self._copiers.pop(action.subject, None)
+        output = self._fetched_into.pop(action.subject, run.output)
         group.traffic.record()
         if outcome.status.is_active:
             return
@@ -226,9 +230,9 @@ class FollowingWork:
             record_cost(record, cluster)
         with suppress(RemoteError):  # Tidying up must not undo the verdict.
             if outcome.status is Status.SUCCEEDED and outcome.fetched:
-                run.output.forget_older()
+                output.forget_older()
             elif record.has_begun:
-                run.output.keep_unfinished()
+                output.keep_unfinished()
         if outcome.status is Status.FAILED:
             explain_missing_files(self._context, map(run.log, record.attempts[-1].hosts))
         self._write_report(run)
@@ -307,13 +311,18 @@ class FollowingWork:
         )
 
     def _fetch_ended(
-        self, session: Session, run: RunFolder, rank: int, seen: HostOutcome, offer: Received | None
+        self, session: Session, run: RunFolder, attempt: AttemptId, rank: int, seen: HostOutcome
     ) -> None:
+        download = Download(self._fetched_into.setdefault(attempt, run.output), *attempt, size_limit())
+        if final := self._final_offers.pop((attempt, seen.host), None):
+            download.note_final_offer(rank, *final)
         with self._context.progress("Fetching the results") as progress:
-            for name in fetch_last_snapshot(self._context, run, session, rank, seen, progress.part(), offer):
+            for name in fetch_last_snapshot(
+                self._context, run, download, session, rank, seen, progress.part()
+            ):
                 self._context.warn(f"Not fetched: {printable(name)}")
             if seen.has_usage:
-                add_usage(run, seen.host, session.call(events.usage, run.id, run.read().attempts[-1].number))
+                add_usage(run, seen.host, session.call(events.usage, *attempt))
             if seen.has_extra:
                 extra, limit = f"runs/{run.id}/extra", size_limit()
                 if (size := session.call(outputs.total_size, f"{extra}/work")) > limit:

@@ -21,7 +21,7 @@ from trainrig.remote.agent.protocol import RESUMED_ELSEWHERE, SIZE_LIMIT
 from trainrig.remote.progress import Progress
 from trainrig.remote.session import Session
 from trainrig.remote.snapshots import offers
-from trainrig.remote.sync.download import Backlog, Download, Received
+from trainrig.remote.sync.download import Backlog, Download
 from trainrig.results.outcome import HostOutcome
 from trainrig.results.runs import RunFolder
 
@@ -42,15 +42,14 @@ def size_limit() -> int:
 def fetch_last_snapshot(
     context: Context,
     run: RunFolder,
+    download: Download,
     session: Session,
     rank: int,
     outcome: HostOutcome,
     progress: Progress,
-    offer: Received | None,
 ) -> list[str]:
     """Fetches one host's files once the attempt has ended. Returns what is left out."""
-    record, copy = run.read(), run.output
-    download = Download(copy, run.id, attempt := record.attempts[-1].number, size_limit())
+    record, copy, attempt = run.read(), download.copy, download.attempt
     may_fall_back = outcome.exit_code and not outcome.reason and attempt > 1
     # A controller's disk is not the results' home, so it takes them only to fall back.
     stays = outcome.reason in RESUMED_ELSEWHERE or (context.is_controller and not may_fall_back)
@@ -58,7 +57,7 @@ def fetch_last_snapshot(
         session.retry(lambda: download.update_logs({rank: session}, final=True))
         copy.mark_behind(attempt)
         return []
-    left_out = download.complete(session, rank, progress, offer=offer)
+    left_out = download.complete(session, rank, progress)
     if outcome.exit_code and not outcome.reason and copy.has_made_no_save(attempt):
         download.complete(session, rank, progress, older=True)
         if record.storage and not rank:
