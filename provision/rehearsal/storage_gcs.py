@@ -93,6 +93,12 @@ class Gcs:
             return Reply(204)
         if request.query.get("alt") != "media":
             return json_reply(_resource(stored))
+        if span := re.fullmatch(r"bytes=(\d+)-(\d*)", request.headers.get("range", "")):
+            first, last = int(span[1]), min(int(span[2] or stored.size), stored.size - 1)
+            if first > last:
+                return _error(416, "requestedRangeNotSatisfiable", "The requested range cannot be satisfied.")
+            part = {"Content-Range": f"bytes {first}-{last}/{stored.size}"}
+            return Reply(206, stored.value[first : last + 1], part)
         return Reply(200, stored.value, {"x-goog-hash": f"md5={_md5(stored.value)}"})
 
     def _rewrite(self, bucket: str, copy: re.Match[str]) -> Reply:

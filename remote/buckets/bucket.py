@@ -66,6 +66,9 @@ class Bucket(Protocol):
 
     def read(self, key: str) -> bytes | None: ...
 
+    def read_range(self, key: str, start: int, end: int, on_bytes: Callable[[int], object] = bool) -> bytes:
+        """Returns the bytes from `start` up to `end`, which must be at least one."""
+
     def write(self, key: str, data: bytes) -> None: ...
 
     def create(self, key: str, data: bytes) -> bool:

@@ -88,6 +88,12 @@ class GcsBucket(Bucket):
             except NotFound:
                 return None
 
+    def read_range(self, key: str, start: int, end: int, on_bytes: Callable[[int], object] = bool) -> bytes:
+        with self._errors(), _CountedFile(data := io.BytesIO(), on_bytes) as file:
+            self._blob(key).download_to_file(file, start=start, end=end - 1, checksum=None)
+            file.flush()
+            return data.getvalue()
+
     def write(self, key: str, data: bytes) -> None:
         with self._writing(key) as blob:
             blob.upload_from_string(data)
@@ -190,7 +196,7 @@ class _CountedSource(io.BufferedReader):
 
 
 class _CountedFile(io.BufferedWriter):
-    def __init__(self, raw: io.FileIO, on_bytes: Callable[[int], object]) -> None:
+    def __init__(self, raw: Any, on_bytes: Callable[[int], object]) -> None:
         super().__init__(raw)
         self._on_bytes = on_bytes
 

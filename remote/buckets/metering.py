@@ -55,6 +55,10 @@ class _MeteredBucket(Bucket):
         self._count(received=len(data or b""))
         return data
 
+    def read_range(self, key: str, start: int, end: int, on_bytes: Callable[[int], object] = bool) -> bytes:
+        self._count(received=len(data := self._bucket.read_range(key, start, end, on_bytes)))
+        return data
+
     def write(self, key: str, data: bytes) -> None:
         self._bucket.write(key, data)
         self._count(sent=len(data))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import os
 import threading
 from collections.abc import Callable, Iterator
@@ -14,7 +15,13 @@ from boto3.exceptions import Boto3Error
 from boto3.s3.transfer import S3Transfer, TransferConfig
 from botocore.config import Config
 from botocore.credentials import InstanceMetadataFetcher, InstanceMetadataProvider
-from botocore.exceptions import BotoCoreError, ClientError, HTTPClientError, NoCredentialsError
+from botocore.exceptions import (
+    BotoCoreError,
+    ClientError,
+    HTTPClientError,
+    IncompleteReadError,
+    NoCredentialsError,
+)
 from botocore.exceptions import ConnectionError as NoConnection
 
 from ..agent.protocol import Storage
@@ -35,7 +42,7 @@ from .versions import OldVersions, Unversioned
 
 CONFIG = Config(connect_timeout=10, read_timeout=60, max_pool_connections=64, retries={"mode": "standard"})
 METADATA_TRIES = 3
-_SMALL_BODY = 1 << 20
+_SMALL_BODY, _READ_BYTES, _BODY_TRIES = 1 << 20, 1 << 18, 5
 _STALE_LOGIN = (
     "ExpiredToken",
     "InvalidToken",
@@ -88,6 +95,21 @@ class S3Bucket(Bucket):
                 return bytes(client.get_object(Bucket=self._name, Key=join(self._prefix, key))["Body"].read())
             except client.exceptions.NoSuchKey:
                 return None
+
+    def read_range(self, key: str, start: int, end: int, on_bytes: Callable[[int], object] = bool) -> bytes:
+        """botocore repeats a request that fails, but not one whose body breaks off."""
+        data, breaks = io.BytesIO(), 0
+        with self._client() as client:
+            while True:
+                span = f"bytes={start + data.tell()}-{end - 1}"
+                body = client.get_object(Bucket=self._name, Key=join(self._prefix, key), Range=span)["Body"]
+                try:
+                    for block in body.iter_chunks(_READ_BYTES):
+                        on_bytes(data.write(block))
+                    return data.getvalue()
+                except (HTTPClientError, IncompleteReadError):
+                    if (breaks := breaks + 1) == _BODY_TRIES:
+                        raise
 
     def write(self, key: str, data: bytes) -> None:
         with self._old_versions.displacing(key), self._client() as client:

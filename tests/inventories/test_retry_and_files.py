@@ -5,6 +5,7 @@ import pytest
 
 from trainrig.inventories.files import file_lock, write_atomically
 from trainrig.inventories.retry import Backoff, retry
+from trainrig.remote.parallel import on_each
 
 
 def failing(*errors):
@@ -57,3 +58,14 @@ def test_a_lock_has_one_holder_and_a_refused_caller_does_not_release_it(tmp_path
                 assert first and not second
     with file_lock(tmp_path / "lock", wait=0) as later:
         assert later
+
+
+def test_threads_take_turns_at_a_lock_without_polling(tmp_path, monkeypatch):
+    def count(_):
+        with file_lock(tmp_path / "lock"):
+            write_atomically(path, str(int(path.read_text()) + 1))
+
+    (path := tmp_path / "count").write_text("0")
+    monkeypatch.setattr("time.sleep", lambda _: pytest.fail("a thread polled"))
+    on_each(count, range(20))
+    assert path.read_text() == "20"

@@ -1,16 +1,19 @@
 """Snapshots in a bucket, from the real uploader to the real clients."""
 
+import hashlib
 import json
 import os
+from contextlib import closing
 
 import boto3
 import pytest
 
+from benchmarks.relay import Relay
 from tests.support.buckets import KEY, SCHEMES
 from tests.support.rehearsal import eventually
 from trainrig.remote.agent.records import read_record
-from trainrig.remote.buckets import upload
-from trainrig.remote.buckets.bucket import BucketError
+from trainrig.remote.buckets import snapshots, upload
+from trainrig.remote.buckets.bucket import BucketError, Endpoint
 from trainrig.remote.buckets.snapshots import BucketSnapshots
 from trainrig.remote.progress import no_progress
 from trainrig.remote.snapshots.model import File
@@ -150,3 +153,34 @@ def test_the_next_attempt_removes_only_its_runs_unfinished_uploads(run, service,
     run.attempt = 1
     start(run, bucket, "1")[0].round(None)
     assert [u["Key"][:6] for u in s3.list_multipart_uploads(Bucket="b-1")["Uploads"]] == ["run-2/"]
+
+
+@pytest.mark.parametrize("scheme", SCHEMES)
+@pytest.mark.parametrize("is_spoilt", [False, True])
+def test_an_interrupted_download_goes_on_within_its_file(service, scheme, tmp_path, monkeypatch, is_spoilt):
+    monkeypatch.setattr(snapshots, "_SPAN_BYTES", 1000)
+    bucket, content = service.open(f"{scheme}://b-1"), os.urandom(9500)
+    bucket.write(f"attempts/1/contents/0/{(name := hashlib.sha256(content).hexdigest())}", content)
+
+    def download():
+        store = Store(str(tmp_path))
+        return BucketSnapshots(bucket).download(store, [1], lambda: store.lacking([File(9500, 0, 0, name)]))
+
+    service.fails = lambda request: request.headers.get("range") == "bytes=6000-6999"
+    with pytest.raises(BucketError):
+        download()
+    service.fails = lambda request: False
+    if is_spoilt:
+        (tmp_path / f"contents/{name}.partial").write_bytes(bytes(6000))
+    assert download() == 3500 + 9500 * is_spoilt
+    assert [path.read_bytes() for path in (tmp_path / "contents").iterdir()] == [content]
+
+
+@pytest.mark.parametrize("scheme", SCHEMES)
+def test_a_range_whose_body_breaks_off_is_completed(service, scheme):
+    service.fill({"a": (content := os.urandom(3_000_000))})
+    url, key = service.endpoint
+    with closing(Relay(int(url.rpartition(":")[2]))) as relay:
+        service.endpoint, relay.cut_at = Endpoint(f"http://127.0.0.1:{relay.port}", key), 1_500_000
+        assert service.open(f"{scheme}://b-1").read_range("a", 7, 2_999_000) == content[7:2_999_000]
+        assert relay.cut_at is None
