@@ -38,7 +38,7 @@ Tool = Callable[[Endpoint, Path, Path], Iterator[None]]
 def with_trainrig(scheme: str) -> Tool:
     def transfer(endpoint: Endpoint, source: Path, target: Path) -> Iterator[None]:
         bucket, names = connect(Storage(f"{scheme}://{_BUCKET}"), endpoint=endpoint), os.listdir(source)
-        bucket.sizes()
+        BucketSnapshots(bucket).fence(1)  # An uploader has connected and written before its first content.
         yield
         in_parallel(lambda name: bucket.upload(str(source / name), f"{_CONTENTS}/{name}"), names)
         yield
@@ -74,8 +74,16 @@ def with_google(endpoint: Endpoint, source: Path, target: Path) -> Iterator[None
     yield
     transfer_manager.upload_many_from_filenames(bucket, os.listdir(source), str(source), **in_threads)
     yield
-    names = [blob.name for blob in bucket.list_blobs()]
-    transfer_manager.download_many_to_path(bucket, names, str(target), **in_threads)
+    if len(blobs := list(bucket.list_blobs())) == 1:
+        file = str(target / blobs[0].name)
+        unchecked = {
+            "worker_type": transfer_manager.THREAD,
+            "crc32c_checksum": False,
+        }  # The stand-in has none.
+        transfer_manager.download_chunks_concurrently(blobs[0], file, **unchecked)
+    else:
+        names = [blob.name for blob in blobs]
+        transfer_manager.download_many_to_path(bucket, names, str(target), **in_threads)
     yield
 
 
@@ -110,6 +118,7 @@ def main() -> None:
     cases: list[tuple[str, Callable[[Path], None], tuple[Tool, Tool]]] = [
         (f"S3, {LARGE_MB} MB", write_large, s3),
         (f"S3, {_SMALL_FILES:,} files", lambda folder: write_small(folder, _SMALL_FILES), s3),
+        (f"GCS, {LARGE_MB} MB", write_large, gs),
         (f"GCS, {_SMALL_FILES:,} files", lambda folder: write_small(folder, _SMALL_FILES), gs),
     ]
     with tempfile.TemporaryDirectory(prefix="trainrig-bench-") as folder:

@@ -22,7 +22,7 @@ _MODULES = ("agent/*.py", "buckets/*.py", "snapshots/*.py")
 _OLDEST_MARSHAL = 2
 _RARELY_USED = re.compile(
     "buckets/|/(commands|copying|disks|endings|exchange|fingerprints|folders|legacy|machine|metadata|metrics"
-    "|monitor|mpi|network|notify|pruning|ranking|restore|stacks|storage|tables|terminal|unattended).py"
+    "|monitor|mpi|network|notify|pruning|ranking|restore|stacks|storage|tables|terminal|unattended)[.]py"
 )
 _UNCHECKED_HASH = (1).to_bytes(4, "little") + bytes(8)
 _OWN_PYTHON = b"%d%02d" % sys.version_info[:2]

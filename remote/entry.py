@@ -35,8 +35,9 @@ class _Importer(SourceFileLoader):
     def get_data(self, path: str) -> bytes:
         return zlib.decompress(_files[path]) if path in _files else super().get_data(path)
 
-    def path_stats(self, path: str) -> dict[str, int]:
-        return {"mtime": 0, "size": len(_files[path])}
+    def path_stats(self, path: str) -> dict[str, int | None]:
+        """The folder is named after the sources, so bytecode that is cached in it is never stale."""
+        return {"mtime": 0, "size": None}
 
 
 if __name__ == "__main__":

@@ -98,7 +98,9 @@ class Gcs:
             if first > last:
                 return _error(416, "requestedRangeNotSatisfiable", "The requested range cannot be satisfied.")
             part = {"Content-Range": f"bytes {first}-{last}/{stored.size}"}
-            return Reply(206, stored.value[first : last + 1], part)
+            with stored.lock:  # Its `value` would read the whole object for each range.
+                stored._value_buffer.seek(first)
+                return Reply(206, stored._value_buffer.read(last + 1 - first), part)
         return Reply(200, stored.value, {"x-goog-hash": f"md5={_md5(stored.value)}"})
 
     def _rewrite(self, bucket: str, copy: re.Match[str]) -> Reply:

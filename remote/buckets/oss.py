@@ -49,16 +49,15 @@ class OssBucket(S3Bucket):
         self._region = region
         return client
 
-    def _put_if_absent(self, client: Any, **request: object) -> None:
+    def _put_if_absent(self, client: Any, **request: object) -> Any:
         """OSS refuses S3's condition. It ignores its own in a bucket with versioning, so this looks first."""
         try:
             client.head_object(Bucket=request["Bucket"], Key=request["Key"])
         except ClientError as error:
             if error.response["ResponseMetadata"]["HTTPStatusCode"] != 404:
                 raise
-            client.put_object(**request, IfNoneMatch="*")
-        else:
-            raise ClientError({"Error": {"Code": "FileAlreadyExists"}}, "PutObject")
+            return client.put_object(**request, IfNoneMatch="*")
+        raise ClientError({"Error": {"Code": "FileAlreadyExists"}}, "PutObject")
 
     def _find_region(self, client: Any) -> str:
         """Connecting has found it."""

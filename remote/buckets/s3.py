@@ -118,15 +118,17 @@ class S3Bucket(Bucket):
     def create(self, key: str, data: bytes) -> bool:
         with self._client() as client:
             try:
-                self._put_if_absent(client, Bucket=self._name, Key=join(self._prefix, key), Body=data)
+                reply = self._put_if_absent(client, Bucket=self._name, Key=join(self._prefix, key), Body=data)
             except ClientError as error:
                 if error.response["Error"].get("Code") not in ("PreconditionFailed", "FileAlreadyExists"):
                     raise
                 return False
+        if "VersionId" not in reply:
+            self._old_versions.note_unversioned()
         return True
 
-    def _put_if_absent(self, client: Any, **request: object) -> None:
-        client.put_object(**request, IfNoneMatch="*")
+    def _put_if_absent(self, client: Any, **request: object) -> Any:
+        return client.put_object(**request, IfNoneMatch="*")
 
     def copy(self, source: str, key: str) -> None:
         with self._old_versions.displacing(key), self._client() as client:

@@ -38,6 +38,10 @@ class OldVersions:
             while self._is_needed:
                 self._remove_next()
 
+    def note_unversioned(self) -> None:
+        """Spares each later write the request for its version."""
+        self._is_needed = False
+
     def _remove_next(self) -> None:
         oldest = self._displaced.popleft()
         try:
@@ -54,4 +58,4 @@ class OldVersions:
         try:
             yield
         except Unversioned:
-            self._is_needed = False
+            self.note_unversioned()

@@ -25,7 +25,11 @@ class Difference:
 
     @property
     def size(self) -> int:
-        return sum(size_of(file.stat) for file in self.send)
+        return total_size(self.send)
+
+
+def total_size(files: Iterable[Outgoing]) -> int:
+    return sum(size_of(file.stat) for file in files)
 
 
 class SharedFrames:
@@ -36,7 +40,7 @@ class SharedFrames:
         self._room, self._lock = _SHARED_BYTES, threading.Lock()
 
     def frames(self, send: list[Outgoing]) -> Iterable[Frame]:
-        files, size = tuple(send), sum(size_of(file.stat) + 256 for file in send)
+        files, size = tuple(send), total_size(send) + 256 * len(send)
         with self._lock:
             if files not in self._packed and size <= self._room:
                 self._packed[files] = list(pack(files))
@@ -48,7 +52,10 @@ def compare(session: Session, name: str, tree: Tree, version: str | None = UNKNO
     """What the host's folder `name` lacks, or None. Knowing its `version` usually saves asking."""
     if version == tree.version:
         return None
-    held: dict[str, str] = {} if version is None else session.call(trees.file_stats, name)
+    return _difference(tree, {} if version is None else session.call(trees.file_stats, name))
+
+
+def _difference(tree: Tree, held: dict[str, str]) -> Difference:
     send = [file for path, file in tree.files.items() if held.get(path) != file.stat]
     return Difference(send, [path for path in held if path not in tree.files])
 
@@ -74,7 +81,7 @@ def push(
         was_cut, is_retry = is_retry, True
         asks = was_cut or any(size_of(file.stat) >= RESUMED_FROM_BYTES for file in difference.send)
         unfinished = session.call_once(trees.unfinished, name) if asks else None
-        todo = (compare(session, name, tree) if was_cut else None) or difference
+        todo = _difference(tree, session.call_once(trees.file_stats, name)) if was_cut else difference
         frames = _frames(*resume(todo.send, unfinished), progress, shared)
         return session.upload(frames, trees.receive, name, tree.version, todo.delete)
 
@@ -90,7 +97,7 @@ def push(
 def _frames(
     files: list[Outgoing], skip: int, progress: Progress, shared: SharedFrames | None
 ) -> Iterator[Frame]:
-    done, total = skip, sum(size_of(file.stat) for file in files)
+    done, total = skip, total_size(files)
     progress(done, total)
     try:
         for header, block in shared.frames(files) if shared and not skip else pack(files, skip):

@@ -24,7 +24,7 @@ from trainrig.provision.cluster import Cluster
 from trainrig.remote.agent.files import file_digest, size_of
 from trainrig.remote.agent.transfer import Outgoing
 from trainrig.remote.session import Session
-from trainrig.remote.sync.push import Difference, SharedFrames, compare, push
+from trainrig.remote.sync.push import Difference, SharedFrames, compare, push, total_size
 from trainrig.remote.sync.tree import Tree, scan_folder, scan_project
 
 LARGE_BYTES = 500_000_000
@@ -143,7 +143,7 @@ def confirm_large_upload(context: Context, code: Tree, group: ConnectionGroup | 
 
 
 def _is_large(files: Collection[Outgoing]) -> bool:
-    return len(files) > MANY_FILES or sum(size_of(file.stat) for file in files) > LARGE_BYTES
+    return len(files) > MANY_FILES or total_size(files) > LARGE_BYTES
 
 
 def _with_script_digests(inventory: Inventory, code: Tree) -> Inventory:
