@@ -80,6 +80,7 @@ class Machine:
     ending: str | None = None
     """The reason with which it stops every job from now on."""
     silent_until: float = 0
+    is_set_up: bool = False
     jobs: dict = field(default_factory=dict)
     watchers: list = field(default_factory=list)
     on_job_end: Callable = lambda: None

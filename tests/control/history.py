@@ -128,7 +128,7 @@ class History:
         if case.detaches:
             self.disk.record(facts.ControllerRented((own,)))
         self.failing, self.lost_replies, self.progresses, self.knows_work = set(), 0.0, True, True
-        self.unbootable, self.unsaveable, self.is_disk_full = set(), set(), False
+        self.unbootable, self.broken, self.unsaveable, self.is_disk_full = set(), set(), set(), False
         self.log, self.errors, self.steps, self.crash_after = [], [], 0, None
         self.restart_after, self.script, self._downs = 0.0, [], []
         self.run()

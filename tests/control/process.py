@@ -16,15 +16,17 @@ from trainrig.inventories.vocabulary import Host
 from trainrig.provision import errors, facts
 from trainrig.provision.charges import average_price, is_unsettled
 from trainrig.provision.cluster import Intent
-from trainrig.remote.errors import Unreachable
+from trainrig.remote.errors import RemoteError, Unreachable
 from trainrig.results import state
 from trainrig.results.outcome import HostOutcome
 from trainrig.results.record import Attempt
 from trainrig.results.record import Status as RunStatus
 
-_ONLY_LOOK = (do.Watch, do.Copy, do.Price, do.Poll, do.Settle, do.Prepare)
+_ONLY_LOOK = (do.Watch, do.Copy, do.Price, do.Poll, do.Settle, do.SetUp, do.Prepare)
 _AT_ONCE = (do.Announce, do.Warn, do.EndRound, do.Vacate, do.GiveUp, do.FallBack, do.FetchRest)
 _AT_ONCE += (do.Notify, do.NotifyEnd, do.Attend)
+_AFTER_THE_SAVE = 0.15
+"""The share of `set_up` that needs the job's last save: the restore, and the start up to the first step."""
 
 
 class Process:
@@ -217,11 +219,22 @@ class Process:
         yield 1
         self.disk.record(facts.DeadlineMoved(names, action.deadline))
 
-    def _prepare(self, action):
-        ready_at = self.clock.time + self.history.case.set_up
-        machines = [self.cloud.machines[name] for lane in action.subject for _, name in lane]
+    def _work_on(self, hosts, seconds):
+        ready_at, machines = self.clock.time + seconds, [self.cloud.machines[name] for _, name in hosts]
         while self.clock.time < ready_at - 1e-6 and not any(machine.end for machine in machines):
             yield self._news(machines, ready_at - self.clock.time)
+
+    def _setup(self, action):
+        yield from self._work_on(action.subject, (1 - _AFTER_THE_SAVE) * self.history.case.set_up)
+        for host in action.subject:
+            (yield from self._ssh(host)).is_set_up = host[1] not in self.history.broken
+            if host[1] in self.history.broken:
+                raise RemoteError("A step failed.")
+
+    def _prepare(self, action):
+        hosts = [host for lane in action.subject for host in lane]
+        is_set_up = all(self.cloud.machines[name].is_set_up for _, name in hosts)
+        yield from self._work_on(hosts, (_AFTER_THE_SAVE if is_set_up else 1) * self.history.case.set_up)
         room = []
         for lane in action.subject:
             machines = []

@@ -100,6 +100,13 @@ class Prepare(NamedTuple):
     may_be_busy: bool
 
 
+class SetUp(NamedTuple):
+    """Sets replacements up while jobs still run where they are. Their `Prepare` then has little left to do."""
+
+    subject: tuple[HostId, ...]
+    run: str
+
+
 class Start(NamedTuple):
     subject: Lane
     run: str
@@ -261,6 +268,7 @@ Action = (
     | FallBack
     | Boot
     | Prepare
+    | SetUp
     | Start
     | Price
     | Rent

@@ -10,6 +10,7 @@ from dataclasses import replace
 
 from trainrig.cluster.connect import LOGIN_ERRORS, ConnectionGroup, MachineLost
 from trainrig.control.actions import HostId
+from trainrig.control.work import hosts_of
 from trainrig.inventories.vocabulary import Host
 from trainrig.provision import ledger
 from trainrig.provision.errors import ProvisionError
@@ -33,6 +34,9 @@ class Connections:
                 self._cluster = self._cluster and (ledger.reload(self._cluster) or self._cluster)
             root, cluster = self.group, self._cluster
         known = {_id(host): host for rental in (cluster.rentals if cluster else ()) for host in rental.hosts}
+        if cluster and set(hosts_of(*cluster.spares)).intersection(hosts):
+            # Spares may be in another region, so they are seen as they will be once they serve.
+            cluster = replace(cluster, rentals=tuple(r for r in cluster.rentals if r not in cluster.serving))
         group = copy.copy(root)
         with self._lock:
             group.sessions = [self._take(host, known.get(host)) for host in hosts]

@@ -17,7 +17,7 @@ from trainrig.control.work import Work, sort_work, wants_machines
 from trainrig.provision.cluster import Cluster
 from trainrig.provision.errors import GoingDown, Outdated
 
-_MAY_BE_LEFT = (do.Watch, do.Copy, do.Poll, do.Settle, do.Price, do.Boot, do.Prepare, do.Attend)
+_MAY_BE_LEFT = (do.Watch, do.Copy, do.Poll, do.Settle, do.Price, do.Boot, do.SetUp, do.Prepare, do.Attend)
 """The loop may end while these are under way, because they change nothing that it answers for."""
 
 

@@ -5,14 +5,16 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 
+from trainrig.cluster.connect import MachineLost
 from trainrig.cluster.outlook import changeover_of, wants_spot
 from trainrig.control import actions as do
 from trainrig.control.actions import Action
-from trainrig.control.messages import announce
+from trainrig.control.messages import announce, warn
 from trainrig.control.model import Spec, Status
 from trainrig.control.placement import usable_lanes
 from trainrig.control.rounds import abandon_round, advise, ask, has_prices, relaunch_limit
 from trainrig.control.work import Work, has_started_any, hosts_of, movable_trials, names_of, wants_machines
+from trainrig.inventories.errors import TrainrigError
 from trainrig.provision.cluster import Cluster, Rental
 from trainrig.provision.errors import OverLimit
 
@@ -117,6 +119,8 @@ def _reconsider(
         unused = names_of(*cluster.spares, *cluster.launching)
         yield from (do.Retire(unused, "failed"), do.EndRound("move", now + changeover)) if unused else ()
         yield from abandon_round(status, now)
+    elif not must_wait and (steps := _set_up_spares(spec, status, cluster, work, now)) is not None:
+        yield from steps
     elif cluster.spares or (must_wait and (is_paused or not advice.try_spot)):
         where = f"move to {cluster.spares[0].offer}" if cluster.spares else "wait for spot"
         places = {rental.place for rental in cluster.spares or dear}
@@ -128,3 +132,36 @@ def _reconsider(
     elif (is_under_way or must_wait) and not is_paused:
         yield from announce(status, _LOOKING, advice.reason)
         yield from ask(spec, status, cluster, "move", [rental.place for rental in dear], now)
+
+
+def _set_up_spares(
+    spec: Spec, status: Status, cluster: Cluster, work: Work, now: float
+) -> list[Action] | None:
+    """Returns the next steps of setting up a move's machines, or None once jobs need not wait for that.
+
+    So a job goes on training meanwhile, and does not leave for a machine that fails or is lost in set-up.
+    """
+    spares, changeover = cluster.spares, changeover_of(cluster)
+    run = next((record.id for record in work.open if spec.runs.get(record.id) is not None), None)
+    # Deadlines are not moved while there are spares, and work since a save is at risk for as long.
+    deadline = min((rental.deadline or math.inf for rental in (*cluster.serving, *spares)), default=0)
+    has_time = now + cluster.clock_offset < deadline - cluster.deadline_margin() - changeover / 2
+    if not (spares and run and has_time) or status.forecast.at_risk:
+        return None
+    hosts, boots = hosts_of(*spares), [status.last(do.Boot, rental.name) for rental in spares]
+    if error := next((s.error for s in (*boots, status.last(do.SetUp, hosts)) if s and s.error), None):
+        return _call_off_move(status, cluster, error, now)
+    if not all(boots):
+        return [do.Boot(rental.name) for rental, boot in zip(spares, boots, strict=True) if not boot]
+    return None if status.last(do.SetUp, hosts) else [do.SetUp(hosts, run)]
+
+
+def _call_off_move(status: Status, cluster: Cluster, error: TrainrigError, now: float) -> list[Action]:
+    """What kept these machines from being set up may keep the next, so each failure doubles the pause."""
+    retire = do.Retire(names_of(*cluster.spares), "failed")
+    if isinstance(error, MachineLost):
+        return [retire]
+    steps = (past for (kind, _), past in status.history.items() if kind in (do.Boot, do.SetUp))
+    failures = sum(bool(past.error) and not isinstance(past.error, MachineLost) for past in steps)
+    warning = warn(status, f"move {failures}", f"{error}\nThe job goes on where it is.")
+    return [*warning, retire, do.EndRound("move", now + 2**failures * changeover_of(cluster))]

@@ -42,6 +42,7 @@ def start_attempts(
     if spec.only_launches:
         return
     booting = set(hosts_of(*unbooted(spec, status, work)))
+    booting.update(host for action in status.in_progress(do.SetUp) for host in action.subject)
     unprepared = tuple(lane for lane in usable if lane not in status.room)
     is_preparing = any(set(action.subject) & set(usable) for action in status.in_progress(do.Prepare))
     is_waiting = status.age(now, do.Prepare, unprepared) < spec.timing.retry or any(

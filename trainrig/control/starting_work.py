@@ -67,6 +67,13 @@ class StartingWork:
         self._just_prepared |= {} if is_grid else dict.fromkeys(action.subject, began)
         return room
 
+    def set_up(self, action: do.SetUp) -> None:
+        with self._connections.borrow(action.subject) as group:
+            trial = self._trial(action.run, group)
+            group.context.note("Setting the new machines up while the job goes on")
+            group.gather_all_facts()
+            prepare_hosts(group, trial.spec, trial.run, self._setup, restores=False)
+
     def start(self, action: do.Start) -> int | None:
         """Returns the attempt's number, or None if it was not sent after all."""
         with self._connections.borrow(lane := action.subject) as group:

@@ -149,6 +149,8 @@ class RealWorld:
                 return following.fall_back(action)
             case do.Prepare():
                 return starting.prepare(action)
+            case do.SetUp():
+                return starting.set_up(action)
             case do.Start():
                 return starting.start(action)
             case do.Poll():
