@@ -40,6 +40,11 @@ class Arrivals:
         finally:
             os.close(descriptor)
 
+    def take_out(self, path: str, target: str) -> None:
+        """Moves one file away, and removes the folders that this empties."""
+        os.renames(f"{self.root}/{path}", target)
+        self._last_folder = None
+
     def move_into(self, target: str, below: str = "") -> None:
         """Moves all that has nothing in its way."""
         for entry in list(os.scandir(f"{self.root}/{below}")):

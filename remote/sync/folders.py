@@ -68,7 +68,8 @@ class Folders(Store):
     @contextmanager
     def held(self) -> Iterator[None]:
         """Surrounds the time with the lock, in which no one else changes the store."""
-        self._refresh()
+        if self._read_versions() != self._versions:
+            self._read_records()
         self._settle_arrivals()
         self._parts = {part.key: part for part in super().parts()}
         try:
@@ -156,7 +157,12 @@ class Folders(Store):
         self.missing = [place for place, file in changed.items() if not self._put(place, file, linked)]
         self.signature = None if self.missing else signature
         self._shown.update(arrived)
-        self._save(is_whole and bool(changed or gone or arrived))
+        try:
+            self._save(is_whole and bool(changed or gone or arrived))
+        except BaseException:  # Only what is on record may be moved in.
+            self._read_records()
+            self._settle_arrivals()
+            raise
         if arrived:  # They are on record first, so that the next command can finish an interrupted move.
             self._arrivals.move_into(self._run_folder)
             self._settle_arrivals()
@@ -185,13 +191,12 @@ class Folders(Store):
         for place in filter(self._is_intact, self._growing):
             self.discard(self._shown[place].file.stream)
 
-    def _refresh(self) -> None:
-        if (versions := self._read_versions()) != self._versions:
-            records = [read_record(f"{self.root}/{name}") or {} for name in ("shown.json", "growing.json")]
-            rows = (row for record in records for row in record.get("files", ()))
-            self._shown = {Place(top, path): _Shown(File(*file), token) for top, path, file, token in rows}
-            self._index()
-            self.signature, self._versions = records[1].get("signature"), versions
+    def _read_records(self) -> None:
+        records = [read_record(f"{self.root}/{name}") or {} for name in ("shown.json", "growing.json")]
+        rows = (row for record in records for row in record.get("files", ()))
+        self._shown = {Place(top, path): _Shown(File(*file), token) for top, path, file, token in rows}
+        self._index()
+        self.signature, self._versions = records[1].get("signature"), self._read_versions()
 
     def _take_arrived(self, changed: dict[Place, File]) -> dict[Place, _Shown]:
         """Takes out of `changed` what has arrived for its very place. Other arrivals go to the store."""
@@ -201,22 +206,21 @@ class Folders(Store):
                 arrived[place] = shown
                 del changed[place]
             else:
-                os.replace(self.place(name), self.own_place(name))
+                self._arrivals.take_out(_relative(place), self.own_place(name))
                 del self._arrived[name]
         return arrived
 
     def _settle_arrivals(self) -> None:
         """Finishes moving in those that are on record as shown, and stores the others by their digests."""
-        places = None
+        self._expected, self._arrived, places = {}, {}, None
         for path in self._arrivals.drain():
-            places = places or {self.file_at(place): place for place in self._shown}
-            digest = file_digest(source := f"{self._arrivals.root}/{path}")
-            place, target = places.get(f"{self._run_folder}/{path}"), self.own_place(digest)
-            if place and self._shown[place].file.sha256 == digest:
-                target = make_room(f"{self._run_folder}/{place.top}", place.path)
-            os.makedirs(os.path.dirname(target), exist_ok=True)
-            os.replace(source, target)
-        self._expected, self._arrived = {}, {}
+            places = places or {_relative(place): place for place in self._shown}
+            digest = file_digest(f"{self._arrivals.root}/{path}")
+            if (place := places.get(path)) and self._shown[place].file.sha256 == digest:
+                os.makedirs(top := f"{self._run_folder}/{place.top}", exist_ok=True)
+                self._arrivals.take_out(path, make_room(top, place.path))
+            else:
+                self._arrivals.take_out(path, self.own_place(digest))
 
     def _put(self, place: Place, file: File, linked: dict[str, tuple[str, File]]) -> bool:
         target, old, spare = (

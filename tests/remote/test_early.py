@@ -63,3 +63,11 @@ def test_a_bad_inventory_is_reported_while_the_host_is_silent(rig, servers):
     rig.write("inventories/ssh.yaml", "provider: ssh\nstak: {}\n")
     command = rig.start("train", "--hosts", "a", "--connect-timeout", "600", "--", "true")
     assert "unknown key 'stak'" in command.ends(1, seconds=60).text
+
+
+def test_the_name_of_a_clusters_machine_is_not_taken_for_an_ssh_alias(rig, servers):
+    other = servers.add("host-0")
+    rig.inventory("local")
+    rig("up", "--provider", "local")
+    rig("exec", "--hosts", "host-0", "--", "true")
+    assert other.relay.connections == 0

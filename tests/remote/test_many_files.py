@@ -1,11 +1,14 @@
 """Results that are many small files, which come home by the folder."""
 
+import errno
 import os
 
 import pytest
 
-from trainrig.remote.errors import Unreachable
+from trainrig.remote.errors import RemoteError, Unreachable
 from trainrig.remote.snapshots import store
+from trainrig.remote.snapshots.model import File
+from trainrig.remote.sync import folders
 from trainrig.remote.sync.arrivals import Arrivals
 from trainrig.remote.sync.download import Download
 
@@ -90,3 +93,34 @@ def test_one_that_is_damaged_is_fetched_again(run, monkeypatch, where):
     else:
         monkeypatch.setattr(Arrivals, "write", lambda s, p, f, data, m: write(s, p, f, once(bytes(data)), m))
     assert run.complete() == WRITTEN and damaged
+
+
+@pytest.mark.parametrize("full_at", ["shown.json", "growing.json"])
+def test_a_full_disk_leaves_them_shown_or_stored_also_in_a_folder_that_is_not_there_yet(
+    run, monkeypatch, full_at
+):
+    def write(path, text, write=folders.write_atomically):
+        if path.name == full_at:
+            raise OSError(errno.ENOSPC, "No space left on device")
+        write(path, text)
+
+    run.start(WRITE.replace('cd "$TRAINRIG_OUTPUT"; ', "")).wait()
+    with run.copy.open():
+        pass
+    with monkeypatch.context() as patch, pytest.raises(RemoteError, match="No space"):
+        patch.setattr(folders, "write_atomically", write)
+        run.complete()
+    assert len(run.files()) == (0 if full_at == "shown.json" else 120)
+    with (copy := run.new_copy()).open():
+        assert not copy.store.missing and not copy.store.changed_by_user()
+    assert run.files() == {path.replace("output", "work"): data for path, data in WRITTEN.items()}
+
+
+def test_files_that_are_not_shown_after_all_leave_no_empty_folder(tmp_path):
+    arrivals, shown = Arrivals(f"{tmp_path}/arriving"), tmp_path / "shown"
+    for path in ("output/step-1/model", "output/step-2/model"):
+        arrivals.write(path, File(1, 0), memoryview(b"x"), 0o600)
+    arrivals.take_out("output/step-2/model", f"{tmp_path}/stored")
+    shown.mkdir()
+    arrivals.move_into(str(shown))
+    assert os.listdir(shown / "output") == ["step-1"]

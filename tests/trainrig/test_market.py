@@ -55,6 +55,8 @@ def test_on_demand_protects_the_finish_and_the_job_moves_back(rig, spot, provide
     spot.cloud.heal()
     running.shows("Checkpointing to move to spot").shows("from the checkpoint request to the next step")
     assert markets(rig) == ["on-demand", "spot"]
+    before, _, after = running.text.partition("while the job goes on")[2].partition("Checkpointing to move")
+    assert "] deadline: " in before and "] deadline: " not in after
     eventually(lambda: [machine.id for machine in spot.cloud.machines()] == [spot.machine()])
     finish(rig, spot, running, ["moved"])
     decisions = [text.split()[0] for text in timeline(rig, "decision")]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 import os
+import re
 import signal
 import sys
 import threading
@@ -59,6 +60,8 @@ _OVERRIDES = {
 _REPEATABLE = ("grid", "set", "env", "forward")
 _START_EARLY = ("train", "tune", "setup", "push", "pull", "exec")
 """These tasks connect to every host that `--hosts` names."""
+_CREATED_HOST = re.compile(r"host-\d+")
+"""Such a name may be that of a cluster's machine, and mean another to SSH."""
 _SHORT = {"forward": "L"}
 
 
@@ -135,7 +138,9 @@ class RigTask(Task):  # type: ignore[misc]
             own["dry_run"] = True
         self.times_called += 1
         _treat_signals_as_ctrl_c()
-        with _starting_early(line) if line.hosts and self.name in _START_EARLY else nullcontext():
+        # A named cluster and a resumed run may have SSH flags of their own on record.
+        is_early = line.hosts and self.name in _START_EARLY and not (flags.get("name") or flags.get("resume"))
+        with _starting_early(line) if is_early else nullcontext():
             call_api(line, flags, lambda project: self.body(project, **own))
 
 
@@ -148,7 +153,8 @@ def task(takes_command: bool = False, **flags: str) -> Callable[[Callable[..., i
 def _project_imports_last() -> Iterator[None]:
     """`fab` puts the project first on the import path, where its `secrets.py` would shadow Python's."""
     before = sys.path.copy()
-    sys.path.sort(key=lambda entry: os.path.isfile(os.path.join(entry, "fabfile.py")))
+    # Sorting in place would leave it empty meanwhile, for other threads that import.
+    sys.path[:] = sorted(before, key=lambda entry: os.path.isfile(os.path.join(entry, "fabfile.py")))
     try:
         yield
     finally:
@@ -162,7 +168,8 @@ def _starting_early(line: CommandLine) -> AbstractContextManager[None]:
 
     config = Path(line.ssh_config) if line.ssh_config else None
     options = SshOptions(config, line.identities, line.passphrase, line.connect_seconds)
-    return starting_early(line.host_names, options.absolute())
+    destinations = [name for name in line.host_names if not _CREATED_HOST.fullmatch(name)]
+    return starting_early(destinations, options.absolute())
 
 
 @_project_imports_last()

@@ -82,7 +82,10 @@ def advise(spec: Spec, status: Status, cluster: Cluster, place: int, is_lost: bo
         outlook = replace(outlook, margin=outlook.margin + status.refusal_seconds)
     elif cluster.spares:
         # A move that only just paid is not called off for the time and money that its launch has taken.
-        outlook = replace(outlook, margin=outlook.margin - outlook.changeover / 4)
+        until = min(outlook.now, cluster.spares[0].start + outlook.changeover)
+        spent = sum(spare.cost(lambda offer: offer.ceiling, 0, until) or 0 for spare in cluster.spares)
+        left = outlook.budget_left and outlook.budget_left + spent
+        outlook = replace(outlook, margin=outlook.margin - outlook.changeover / 4, budget_left=left)
     return spot_policy.advise(outlook)
 
 
