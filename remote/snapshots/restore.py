@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from contextlib import suppress
 
 from ..agent import paths
 from ..agent.files import file_digest, file_stat, make_room, remove_path, remove_with_empty_folders, walk
@@ -150,7 +151,11 @@ def _redirect(earlier: str, run: str, note: Callable[[str], None]) -> None:
         return
     try:
         os.makedirs(os.path.dirname(earlier), exist_ok=True)
-        remove_path(earlier)
+        if os.path.islink(earlier) and not os.path.exists(earlier):
+            with suppress(FileNotFoundError):
+                os.unlink(earlier)
         os.symlink(run, earlier)
+    except FileExistsError:
+        return  # Another host that shares this disk has just made it.
     except OSError as error:
         note(f"warning: paths that the job recorded below {earlier} are not valid here: {error.strerror}")
