@@ -45,7 +45,7 @@ class Job:
     """As a multiple of what the job costs on on-demand alone."""
     saves_every: float = 600
     is_ideal: bool = False
-    """No work is lost, and only a launch takes time, so machines never overlap."""
+    """No work is lost, and only a launch takes time."""
 
     def in_steps(self, step: float) -> tuple[int, int, int]:
         """Work, time allowed and changeover."""

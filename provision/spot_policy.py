@@ -195,15 +195,16 @@ def _reserve(o: Outlook, work_left: float) -> float:
 def _pause(o: Outlook, spare: float) -> float:
     """Returns the time on on-demand before each try for spot.
 
-    Constant asking catches every flicker of capacity, and each costs two changeovers. Rare asking mostly
-    finds the stretches that last. So it slows as more leases prove too short to pay, and as slack runs low.
+    Constant asking catches every flicker of capacity. Each costs a changeover on spot, during which the job
+    goes on, and one back to on-demand, which also spends slack. Rare asking mostly finds the stretches that
+    last. So it slows as more leases prove too short to pay, and as slack runs low.
     """
     spot, on_demand = min(o.spot_prices.values()), o.on_demand_price or 0
-    break_even = 2 * o.changeover * on_demand / (on_demand - spot)
+    break_even = o.changeover * (spot + on_demand) / (on_demand - spot)
     lengths = [o.length(lease) for lease in o.leases if lease.reclaimed]
     too_short = sum(length < break_even for length in lengths) / (len(lengths) + 1)
     work_a_changeover = (o.work_left or 0) * o.changeover / spare
-    return too_short * (break_even + work_a_changeover)
+    return too_short * (break_even + work_a_changeover / 2)
 
 
 def _best_first(o: Outlook) -> tuple[str, ...]:

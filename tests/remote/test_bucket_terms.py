@@ -113,7 +113,8 @@ def test_a_bucket_without_versions_is_asked_about_them_only_until_that_is_known(
 @pytest.mark.parametrize("versioned", [False, True])
 def test_an_attempts_first_object_tells_whether_the_bucket_has_versions(service, scheme, versioned):
     service.buckets.create_bucket("b-1", BucketSettings(versioned=versioned))
-    assert (bucket := service.open(f"{scheme}://b-1")).create("start", b"0")
+    bucket = service.open(f"{scheme}://b-1")
+    assert bucket.create("start", b"0")
     service.seen.clear()
     for content in (b"1", b"2"):
         bucket.write("model", content)

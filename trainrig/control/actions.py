@@ -101,7 +101,7 @@ class Prepare(NamedTuple):
 
 
 class SetUp(NamedTuple):
-    """Sets replacements up while jobs still run where they are. Their `Prepare` then has little left to do."""
+    """Sets replacements up while jobs still run where they are. Their `Prepare` then has little to do."""
 
     subject: tuple[HostId, ...]
     run: str
