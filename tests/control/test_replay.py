@@ -80,6 +80,12 @@ def test_a_move_that_the_budget_only_just_allows_is_not_called_off_for_its_own_c
     assert [(m.offer.market, len(m.jobs)) for m in result.machines[1:]] == [("on-demand", 1), ("spot", 1)]
 
 
+def test_a_spike_that_is_settled_during_a_move_does_not_cut_the_new_machines_time():
+    market = Market(180, {"a": [True] * 300, "b": [True] * 300}, {"a": [1] * 53 + [2.7] * 247})
+    result = replay(market, IDEAL)
+    assert result.finished and [machine.offer.zone for machine in result.machines] == ["a", "b"]
+
+
 def test_a_market_with_no_spot_costs_the_price_of_on_demand():
     result = replay(Market(180, {"a": [False] * 300}), replace(IDEAL, on_demand_price=8))
     assert result.finished and result.cost == pytest.approx(8 * 8.1)

@@ -11,6 +11,7 @@ from collections.abc import Iterator, Sequence
 from trainrig.control import actions as do
 from trainrig.control.actions import Action
 from trainrig.control.model import Spec, Status
+from trainrig.control.work import names_of
 from trainrig.inventories.durations import format_duration
 from trainrig.provision.budget import affordable_until
 from trainrig.provision.charges import is_unsettled
@@ -42,6 +43,8 @@ def keep_deadline(spec: Spec, status: Status, cluster: Cluster, now: float) -> I
         end, affordable_until(cluster, now, moving=rentals, for_traffic=traffic, share=_BUDGET_SHARE)
     )
     if affordable < max(deadlines) - 1:
+        if _is_about_to_free_money(status, cluster, now):
+            return
         # The job keeps its time to save, even if traffic has taken what would pay for that.
         target = max(target, now + cluster.deadline_margin())
         if later := tuple(r for r in rentals if target < (r.deadline or 0) - 1):
@@ -55,6 +58,12 @@ def keep_deadline(spec: Spec, status: Status, cluster: Cluster, now: float) -> I
             return
     if unconfirmed := next((rental for rental in rentals if rental.deadline_is_moving), None):
         yield do.SetDeadline((unconfirmed,), int(unconfirmed.deadline or 0))
+
+
+def _is_about_to_free_money(status: Status, cluster: Cluster, now: float) -> bool:
+    """A retired machine counts up to its deadline until its deletion, which is under way or comes next."""
+    deleting = [r for r in cluster.rentals if r.state == "deleting" and r.bills_until > now]
+    return bool(deleting) and not status.error(do.Delete, names_of(*deleting))
 
 
 def is_time_to_settle(status: Status, cluster: Cluster, now: float) -> bool:

@@ -145,7 +145,9 @@ def _set_up_spares(
     run = next((record.id for record in work.open if spec.runs.get(record.id) is not None), None)
     # Deadlines are not moved while there are spares, and work since a save is at risk for as long.
     deadline = min((rental.deadline or math.inf for rental in (*cluster.serving, *spares)), default=0)
-    has_time = now + cluster.clock_offset < deadline - cluster.deadline_margin() - changeover / 2
+    has_time = now + cluster.clock_offset < deadline - max(
+        cluster.deadline_margin() + changeover / 2, changeover
+    )
     if not (spares and run and has_time) or status.forecast.at_risk:
         return None
     hosts, boots = hosts_of(*spares), [status.last(do.Boot, rental.name) for rental in spares]
