@@ -167,7 +167,7 @@ class Command:
         """Without its `tee`, a job would die of a broken pipe before it had saved. So that is spared."""
         targets = self._sigterm_targets()
         self._spared = dict.fromkeys(processes.fed_by_others(targets), time.time())
-        processes.send(targets - self._spared.keys(), signal.SIGTERM)
+        processes.terminate_paused(targets - self._spared.keys())
 
     def _terminate_spared(self) -> None:
         """Ends those that go on although their input has ended."""

@@ -125,6 +125,24 @@ def send(pids: set[int], number: int) -> None:
             continue
 
 
+def terminate_paused(pids: set[int]) -> None:
+    """Sends SIGTERM to each main thread that takes it, as the kernel does for a process that runs.
+
+    In a paused one, any thread may take it, and then a Python main thread that sleeps or waits is not woken.
+    """
+    try:
+        import ctypes
+
+        tgkill = ctypes.CDLL(None).tgkill
+    except (ImportError, AttributeError):
+        send(pids, signal.SIGTERM)
+        return
+    for pid in pids:
+        blocks = int(_field(f"/proc/{pid}/status", "SigBlk") or "0", 16) >> (signal.SIGTERM - 1) & 1
+        if blocks or not are_alive({pid}) or tgkill(pid, pid, signal.SIGTERM):
+            send({pid}, signal.SIGTERM)
+
+
 def kill_process_tree(mark: str, group: int | None, grace: float) -> None:
     """Wait up to `grace` seconds for the processes to exit, then kill what remains."""
     kill_at = time.monotonic() + grace

@@ -1,6 +1,7 @@
 """The agent's requests, over SSH."""
 
 import ast
+import select
 import shutil
 import subprocess
 import sys
@@ -11,7 +12,7 @@ import pytest
 from tests.support.cards import Cards
 from tests.support.rehearsal import eventually
 from trainrig.inventories.vocabulary import Host, Step
-from trainrig.remote.agent import gpus, jobs, limits, monitor, trees
+from trainrig.remote.agent import gpus, jobs, limits, monitor, processes, trees
 from trainrig.remote.agent.network import interface_of
 from trainrig.remote.agent.protocol import HostJob, PeerGroup, StackSpec
 from trainrig.remote.agent.wire import dumps, loads
@@ -196,3 +197,34 @@ def test_a_log_streams_within_one_request_until_the_job_is_asked_to_stop(host):
 
     state = LogReader(host.session, "runs/run-0/attempt-1", hear).poll(wait=60)
     assert (heard, state.state, state.reason) == ([b"one\n", b"two\n"], "running", "user")
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs tgkill")
+@pytest.mark.parametrize("takes_it", ["the main thread", "a thread of its own"])
+def test_sigterm_wakes_a_paused_job_whose_main_thread_waits(takes_it):
+    script = """if True:
+        import os, signal, sys, threading, time
+        def answer(*_):
+            os.write(1, b"heard\\n")
+        def listen():
+            while signal.sigwait([signal.SIGTERM]):
+                answer()
+        signal.signal(signal.SIGTERM, answer)
+        if "own" in sys.argv[1]:
+            signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+            threading.Thread(target=listen).start()
+        for _ in range(30):
+            threading.Thread(target=time.sleep, args=[600]).start()
+        os.write(1, b"ready\\n")
+        time.sleep(600)"""
+    with subprocess.Popen(
+        [sys.executable, "-c", script, takes_it], stdout=subprocess.PIPE, bufsize=0, start_new_session=True
+    ) as job:
+        try:
+            assert job.stdout.readline() == b"ready\n"
+            for _ in range(20):
+                with processes.Paused({job.pid}):
+                    processes.terminate_paused({job.pid})
+                assert select.select([job.stdout], [], [], 20)[0] and job.stdout.readline() == b"heard\n"
+        finally:
+            job.kill()
