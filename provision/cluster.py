@@ -236,6 +236,9 @@ class Cluster:
             limits = limits.model_copy(update={"lifetime": self.inventory.limits.lifetime})
         return inventory.model_copy(update={"limits": limits})
 
+    def retired_but_billing(self, now: float) -> list[Rental]:
+        return [r for r in self.rentals if r.state == "deleting" and r.bills_until > now]
+
     def rental_of(self, machine_id: str | None) -> Rental | None:
         return next((r for r in self.rentals if machine_id and r.machine_id == machine_id), None)
 

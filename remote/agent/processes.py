@@ -138,8 +138,7 @@ def terminate_paused(pids: set[int]) -> None:
         send(pids, signal.SIGTERM)
         return
     for pid in pids:
-        blocks = int(_field(f"/proc/{pid}/status", "SigBlk") or "0", 16) >> (signal.SIGTERM - 1) & 1
-        if blocks or not are_alive({pid}) or tgkill(pid, pid, signal.SIGTERM):
+        if _has_sigterm(pid, "SigBlk") or not are_alive({pid}) or tgkill(pid, pid, signal.SIGTERM):
             send({pid}, signal.SIGTERM)
 
 
@@ -202,7 +201,7 @@ def fed_by_others(pids: set[int]) -> set[int]:
         for pid, own in pipes.items()
         if "0" in own
         and any(own["0"] in (its.get("1"), its.get("2")) for other, its in pipes.items() if other != pid)
-        and not int(_field(f"/proc/{pid}/status", "SigCgt") or "0", 16) >> (signal.SIGTERM - 1) & 1
+        and not _has_sigterm(pid, "SigCgt")
     }
 
 
@@ -229,6 +228,11 @@ def _stat(pid: int) -> list[str]:
 
 def _field(file: str, name: str) -> str:
     return f"\n{read_text(file)}".partition(f"\n{name}:")[2].partition("\n")[0].strip()
+
+
+def _has_sigterm(pid: int, mask: str) -> bool:
+    """Tells whether SIGTERM is in one of the process's signal masks: SigBlk (blocked) or SigCgt (caught)."""
+    return bool(int(_field(f"/proc/{pid}/status", mask) or "0", 16) >> (signal.SIGTERM - 1) & 1)
 
 
 def _descriptors(pid: int) -> list[tuple[str, str, bool]]:

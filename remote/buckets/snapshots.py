@@ -28,7 +28,9 @@ R = TypeVar("R")
 
 MANIFEST_FORMAT = 3
 """Of `manifest.json`, which lists a finished job's files by their plain keys."""
-_SPAN_BYTES, _LEAST_COST = 8 << 20, 1 << 18
+_SPAN_BYTES = 8 << 20
+_MIN_COST = 1 << 18
+"""A smaller span counts as this many bytes of the read-ahead, which bounds the requests that wait."""
 _READ_AHEAD_BYTES = PARALLEL_TRANSFERS * _SPAN_BYTES
 
 
@@ -154,7 +156,7 @@ class BucketSnapshots:
         pool, size = ThreadPoolExecutor(PARALLEL_TRANSFERS), 0
         try:
             for span in spans:
-                under_way.append((pool.submit(read, span), cost := max(span.end - span.start, _LEAST_COST)))
+                under_way.append((pool.submit(read, span), cost := max(span.end - span.start, _MIN_COST)))
                 size += cost
                 while size >= _READ_AHEAD_BYTES:
                     future, cost = under_way.popleft()

@@ -62,7 +62,7 @@ def keep_deadline(spec: Spec, status: Status, cluster: Cluster, now: float) -> I
 
 def _is_about_to_free_money(status: Status, cluster: Cluster, now: float) -> bool:
     """A retired machine counts up to its deadline until its deletion, which is under way or comes next."""
-    deleting = [r for r in cluster.rentals if r.state == "deleting" and r.bills_until > now]
+    deleting = cluster.retired_but_billing(now)
     return bool(deleting) and not status.error(do.Delete, names_of(*deleting))
 
 

@@ -141,14 +141,15 @@ def _set_up_spares(
 
     So a job goes on training meanwhile, and does not leave for a machine that fails or is lost in set-up.
     """
-    spares, changeover = cluster.spares, changeover_of(cluster)
+    # A job that may not save on SIGTERM would lose what it did during the set-up.
+    if not (spares := cluster.spares) or status.forecast.at_risk:
+        return None
     run = next((record.id for record in work.open if spec.runs.get(record.id) is not None), None)
-    # Deadlines are not moved while there are spares, and work since a save is at risk for as long.
-    deadline = min((rental.deadline or math.inf for rental in (*cluster.serving, *spares)), default=0)
-    has_time = now + cluster.clock_offset < deadline - max(
-        cluster.deadline_margin() + changeover / 2, changeover
-    )
-    if not (spares and run and has_time) or status.forecast.at_risk:
+    # Deadlines are not moved while there are spares, so the move must be over before the first.
+    deadline = min(rental.deadline or math.inf for rental in (*cluster.serving, *spares))
+    changeover = changeover_of(cluster)
+    needed = max(cluster.deadline_margin() + changeover / 2, changeover)
+    if not run or now + cluster.clock_offset >= deadline - needed:
         return None
     hosts, boots = hosts_of(*spares), [status.last(do.Boot, rental.name) for rental in spares]
     if error := next((s.error for s in (*boots, status.last(do.SetUp, hosts)) if s and s.error), None):

@@ -41,12 +41,12 @@ def start_attempts(
         return
     if spec.only_launches:
         return
-    booting = set(hosts_of(*unbooted(spec, status, work)))
-    booting.update(host for action in status.in_progress(do.SetUp) for host in action.subject)
+    not_ready = set(hosts_of(*unbooted(spec, status, work)))
+    not_ready.update(host for action in status.in_progress(do.SetUp) for host in action.subject)
     unprepared = tuple(lane for lane in usable if lane not in status.room)
     is_preparing = any(set(action.subject) & set(usable) for action in status.in_progress(do.Prepare))
     is_waiting = status.age(now, do.Prepare, unprepared) < spec.timing.retry or any(
-        booting.intersection(lane) for lane in unprepared
+        not_ready.intersection(lane) for lane in unprepared
     )
     if unprepared and not (is_preparing or is_waiting):
         yield do.Prepare(unprepared, (work.todo or queued)[0].id, may_be_busy=has_started_any(spec, status))

@@ -43,7 +43,7 @@ def delete_retired(spec: Spec, status: Status, cluster: Cluster, now: float) -> 
     if any(True for _ in status.in_progress(do.Delete)):
         return
     deleting = [rental for rental in cluster.rentals if rental.state == "deleting"]
-    billing = [rental for rental in deleting if rental.bills_until > now + cluster.clock_offset]
+    billing = cluster.retired_but_billing(now + cluster.clock_offset)
     names = names_of(*(billing or deleting))
     if names and status.age(now, do.Delete, names) >= spec.timing.shortest_wait:
         # The machines of a failed launch hold quota that the next try needs.

@@ -36,7 +36,7 @@ def ask(
         type(a) in (do.Rent, do.Price, do.SetDeadline) for a, _ in status.under_way.values()
     ):
         return
-    deleting = [r for r in cluster.rentals if r.state == "deleting" and r.bills_until > cloud_time]
+    deleting = cluster.retired_but_billing(cloud_time)
     error = current.error or (status.error(do.Delete, names_of(*deleting)) if deleting else None)
     if error:
         yield from _end_round(spec, status, cluster, purpose, error, None, now)
