@@ -62,9 +62,10 @@ $(VENV)/.with-base: setup.cfg requirements.lock | $(BIN)/uv
 	@echo "Installing trainrig into $(VENV)" >&2
 	@$(install_with) . && touch $@
 
+# This removes what setup.cfg no longer names, so that the tests see what they would on a fresh machine.
 $(EVERYTHING): setup.cfg requirements.lock | $(BIN)/uv
 	@echo "Installing trainrig with every extra into $(VENV)" >&2
-	@$(install_with) ".[$$(echo $(EXTRAS) | tr ' ' ,)]" && touch $@ $(addprefix $(VENV)/.with-,base $(EXTRAS))
+	@$(install_with) ".[$$(echo $(EXTRAS) | tr ' ' ,)]" --exact && touch $@ $(addprefix $(VENV)/.with-,base $(EXTRAS))
 
 $(VENV)/.with-%: setup.cfg requirements.lock | $(VENV)/.with-base
 	@echo "Installing the $* extra into $(VENV)" >&2
