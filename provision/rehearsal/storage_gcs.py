@@ -93,6 +93,8 @@ class Gcs:
             return Reply(204)
         if request.query.get("alt") != "media":
             return json_reply(_resource(stored))
+        if _is_compressed(stored):  # Its client decompresses it, which a range does not allow.
+            return Reply(200, stored.value, {"Content-Encoding": "gzip"})
         if span := re.fullmatch(r"bytes=(\d+)-(\d*)", request.headers.get("range", "")):
             first, last = int(span[1]), min(int(span[2] or stored.size), stored.size - 1)
             if first > last:
@@ -149,11 +151,8 @@ class Gcs:
         if replaces and time.monotonic() < self._written_at.get((bucket, name), 0) + 1:
             return _error(429, "rateLimitExceeded", f"The object {bucket}/{name} exceeded the rate limit.")
         self._written_at[bucket, name] = time.monotonic()
-        import google_crc32c
-
-        crc = base64.b64encode(google_crc32c.value(data).to_bytes(4, "big")).decode()
         stored = self._backend.put_object(bucket, name, data)
-        return json_reply({**_resource(stored), "crc32c": crc, "md5Hash": _md5(data)})
+        return json_reply({**_resource(stored), "md5Hash": _md5(data)})
 
 
 def _uploaded_name(request: Request) -> str:
@@ -186,7 +185,22 @@ def _resource(stored: Any) -> dict[str, str]:
         "name": stored.name,
         "size": str(stored.size),
         "generation": _generation(stored),
+        "crc32c": _crc32c(stored),
+        **({"contentEncoding": "gzip"} if _is_compressed(stored) else {}),
     }
+
+
+def _is_compressed(stored: Any) -> bool:
+    return bool(stored.metadata.get("content-encoding") == "gzip")
+
+
+def _crc32c(stored: Any) -> str:
+    """Keeps the checksum with the object, so that a listing does not read every object again."""
+    import google_crc32c
+
+    if not hasattr(stored, "crc32c"):
+        stored.crc32c = base64.b64encode(google_crc32c.value(stored.value).to_bytes(4, "big")).decode()
+    return str(stored.crc32c)
 
 
 def _generation(stored: Any) -> str:

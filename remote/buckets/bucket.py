@@ -28,10 +28,19 @@ class AccessDenied(BucketError):
     """There are no credentials, or they do not allow this."""
 
 
+class ObjectReplaced(BucketError):
+    def __init__(self, url: str, key: str) -> None:
+        super().__init__(f"{join(url, key)} was replaced or deleted while it was being read. Try again.")
+
+
 class ObjectInfo(NamedTuple):
     size: int
     version: str
     """Changes whenever the content does."""
+    crc32c: str | None = None
+    """The whole object's checksum, in Base64, where the listing has one."""
+    has_ranges: bool = True
+    """False for an object that is decompressed as it is read."""
 
 
 class Terms(NamedTuple):
@@ -60,14 +69,22 @@ class Bucket(Protocol):
 
     def folders(self, below: str = "") -> list[str]: ...
 
-    def upload(self, path: str, key: str, on_bytes: Callable[[int], object] = bool) -> None: ...
+    def upload(self, source: str | bytes, key: str, on_bytes: Callable[[int], object] = bool) -> None:
+        """The source is a file's path, or the content itself."""
 
     def download(self, key: str, path: str, on_bytes: Callable[[int], object] = bool) -> None: ...
 
     def read(self, key: str) -> bytes | None: ...
 
-    def read_range(self, key: str, start: int, end: int, on_bytes: Callable[[int], object] = bool) -> bytes:
-        """Returns the bytes from `start` up to `end`, which must be at least one."""
+    def read_range(
+        self,
+        key: str,
+        start: int,
+        end: int,
+        on_bytes: Callable[[int], object] = bool,
+        version: str | None = None,
+    ) -> bytes:
+        """Returns the bytes from `start` up to `end`, which must be at least one, of `version` if given."""
 
     def write(self, key: str, data: bytes) -> None: ...
 

@@ -34,6 +34,7 @@ from .bucket import (
     BucketMissing,
     Endpoint,
     ObjectInfo,
+    ObjectReplaced,
     Terms,
     join,
     relative_key,
@@ -59,7 +60,10 @@ class GcsBucket(Bucket):
         with self._errors(listing=True):
             for blob in self._bucket.list_blobs(prefix=top):
                 if (key := relative_key(self._prefix, top, blob.name)) is not None:
-                    yield key, ObjectInfo(blob.size, str(blob.generation))
+                    yield (
+                        key,
+                        ObjectInfo(blob.size, str(blob.generation), blob.crc32c, not blob.content_encoding),
+                    )
 
     def keys(self) -> Iterator[str]:
         top = f"{self._prefix}/".lstrip("/")
@@ -72,10 +76,11 @@ class GcsBucket(Bucket):
             pages = self._bucket.list_blobs(prefix=top, delimiter="/").pages
             return [prefix[len(top) : -1] for page in pages for prefix in page.prefixes]
 
-    def upload(self, path: str, key: str, on_bytes: Callable[[int], object] = bool) -> None:
-        with self._writing(key) as blob, _CountedSource(io.FileIO(path), on_bytes) as file:
-            size, kind = os.fstat(file.fileno()).st_size, mimetypes.guess_type(path)[0]
-            blob.upload_from_file(file, size=size, content_type=kind)
+    def upload(self, source: str | bytes, key: str, on_bytes: Callable[[int], object] = bool) -> None:
+        raw = io.BytesIO(source) if isinstance(source, bytes) else io.FileIO(source)
+        with self._writing(key) as blob, _CountedSource(raw, on_bytes) as file:
+            size, kind = file.seek(0, os.SEEK_END), mimetypes.guess_type(key)[0]
+            blob.upload_from_file(file, rewind=True, size=size, content_type=kind)
 
     def download(self, key: str, path: str, on_bytes: Callable[[int], object] = bool) -> None:
         with self._errors(), _CountedFile(io.FileIO(path, "w"), on_bytes) as file:
@@ -88,9 +93,20 @@ class GcsBucket(Bucket):
             except NotFound:
                 return None
 
-    def read_range(self, key: str, start: int, end: int, on_bytes: Callable[[int], object] = bool) -> bytes:
+    def read_range(
+        self,
+        key: str,
+        start: int,
+        end: int,
+        on_bytes: Callable[[int], object] = bool,
+        version: str | None = None,
+    ) -> bytes:
         with self._errors(), _CountedFile(data := io.BytesIO(), on_bytes) as file:
-            self._blob(key).download_to_file(file, start=start, end=end - 1, checksum=None)
+            blob = self._bucket.blob(join(self._prefix, key), generation=version and int(version))
+            try:
+                blob.download_to_file(file, start=start, end=end - 1, checksum=None)
+            except NotFound:
+                raise ObjectReplaced(self.url, key) from None
             file.flush()
             return data.getvalue()
 
@@ -186,7 +202,7 @@ class GcsBucket(Bucket):
 
 
 class _CountedSource(io.BufferedReader):
-    def __init__(self, raw: io.FileIO, on_bytes: Callable[[int], object]) -> None:
+    def __init__(self, raw: Any, on_bytes: Callable[[int], object]) -> None:
         super().__init__(raw)
         self._on_bytes = on_bytes
 

@@ -41,9 +41,9 @@ class _MeteredBucket(Bucket):
     def folders(self, below: str = "") -> list[str]:
         return self._bucket.folders(below)
 
-    def upload(self, path: str, key: str, on_bytes: Callable[[int], object] = bool) -> None:
-        size = os.path.getsize(path)
-        self._bucket.upload(path, key, on_bytes)
+    def upload(self, source: str | bytes, key: str, on_bytes: Callable[[int], object] = bool) -> None:
+        size = len(source) if isinstance(source, bytes) else os.path.getsize(source)
+        self._bucket.upload(source, key, on_bytes)
         self._count(sent=size)
 
     def download(self, key: str, path: str, on_bytes: Callable[[int], object] = bool) -> None:
@@ -55,8 +55,15 @@ class _MeteredBucket(Bucket):
         self._count(received=len(data or b""))
         return data
 
-    def read_range(self, key: str, start: int, end: int, on_bytes: Callable[[int], object] = bool) -> bytes:
-        self._count(received=len(data := self._bucket.read_range(key, start, end, on_bytes)))
+    def read_range(
+        self,
+        key: str,
+        start: int,
+        end: int,
+        on_bytes: Callable[[int], object] = bool,
+        version: str | None = None,
+    ) -> bytes:
+        self._count(received=len(data := self._bucket.read_range(key, start, end, on_bytes, version)))
         return data
 
     def write(self, key: str, data: bytes) -> None:

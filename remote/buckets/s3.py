@@ -12,7 +12,7 @@ from typing import Any
 import boto3
 import botocore.session
 from boto3.exceptions import Boto3Error
-from boto3.s3.transfer import S3Transfer, TransferConfig
+from boto3.s3.transfer import ProgressCallbackInvoker, S3Transfer, TransferConfig, create_transfer_manager
 from botocore.config import Config
 from botocore.credentials import InstanceMetadataFetcher, InstanceMetadataProvider
 from botocore.exceptions import (
@@ -33,6 +33,7 @@ from .bucket import (
     BucketMissing,
     Endpoint,
     ObjectInfo,
+    ObjectReplaced,
     Terms,
     join,
     relative_key,
@@ -43,6 +44,8 @@ from .versions import OldVersions, Unversioned
 CONFIG = Config(connect_timeout=10, read_timeout=60, max_pool_connections=64, retries={"mode": "standard"})
 METADATA_TRIES = 3
 _SMALL_BODY, _READ_BYTES, _BODY_TRIES = 1 << 20, 1 << 18, 5
+_PART_TRIES = 18
+"""Their pauses add up to two minutes, which is how long Google's client tries."""
 _STALE_LOGIN = (
     "ExpiredToken",
     "InvalidToken",
@@ -81,13 +84,18 @@ class S3Bucket(Bucket):
         found = self._list(self._LISTING, "CommonPrefixes", Prefix=top, Delimiter="/")
         return [item["Prefix"][len(top) : -1] for item in found]
 
-    def upload(self, path: str, key: str, on_bytes: Callable[[int], object] = bool) -> None:
+    def upload(self, source: str | bytes, key: str, on_bytes: Callable[[int], object] = bool) -> None:
+        file, watchers = (
+            io.BytesIO(source) if isinstance(source, bytes) else source,
+            [ProgressCallbackInvoker(on_bytes)],
+        )
         with self._old_versions.displacing(key), self._client():
-            self._transfers.upload_file(path, self._name, join(self._prefix, key), callback=on_bytes)
+            self._transfers.upload(file, self._name, join(self._prefix, key), subscribers=watchers).result()
 
     def download(self, key: str, path: str, on_bytes: Callable[[int], object] = bool) -> None:
         with self._client():
-            self._transfers.download_file(self._name, join(self._prefix, key), path, callback=on_bytes)
+            transfer = S3Transfer(manager=self._transfers)
+            transfer.download_file(self._name, join(self._prefix, key), path, callback=on_bytes)
 
     def read(self, key: str) -> bytes | None:
         with self._client() as client:
@@ -96,13 +104,27 @@ class S3Bucket(Bucket):
             except client.exceptions.NoSuchKey:
                 return None
 
-    def read_range(self, key: str, start: int, end: int, on_bytes: Callable[[int], object] = bool) -> bytes:
+    def read_range(
+        self,
+        key: str,
+        start: int,
+        end: int,
+        on_bytes: Callable[[int], object] = bool,
+        version: str | None = None,
+    ) -> bytes:
         """botocore repeats a request that fails, but not one whose body breaks off."""
         data, breaks = io.BytesIO(), 0
+        wanted = {"Bucket": self._name, "Key": join(self._prefix, key)} | (
+            {"IfMatch": version} if version else {}
+        )
         with self._client() as client:
             while True:
-                span = f"bytes={start + data.tell()}-{end - 1}"
-                body = client.get_object(Bucket=self._name, Key=join(self._prefix, key), Range=span)["Body"]
+                try:
+                    body = client.get_object(**wanted, Range=f"bytes={start + data.tell()}-{end - 1}")["Body"]
+                except ClientError as error:
+                    if error.response["Error"].get("Code") == "PreconditionFailed":
+                        raise ObjectReplaced(self.url, key) from None
+                    raise
                 try:
                     for block in body.iter_chunks(_READ_BYTES):
                         on_bytes(data.write(block))
@@ -213,6 +235,8 @@ class S3Bucket(Bucket):
                 if self._connected is None:
                     self._connected = self._connect()
                     self._connected.meta.events.register("before-send.s3", _expect_nothing_if_small)
+                    for operation in ("UploadPart", "CompleteMultipartUpload"):
+                        self._connected.meta.events.register(f"needs-retry.s3.{operation}", _outlast_outage)
                     self._transfers = _transfer_manager(self._connected)
                 client = self._connected
             yield client
@@ -220,10 +244,8 @@ class S3Bucket(Bucket):
             # botocore raises RuntimeError when a renewal gives credentials that are still expired.
             if isinstance(error, RuntimeError) and "expired" not in str(error):
                 raise
-            # A failed upload wraps the service's own error.
-            cause = error.__context__ if isinstance(error, Boto3Error) and error.__context__ else error
-            self._start_afresh(cause)
-            raise self._translate(cause) from None
+            self._start_afresh(error)
+            raise self._translate(error) from None
 
     def _start_afresh(self, error: BaseException) -> None:
         """A client that was made without credentials, or for the wrong region, would never recover."""
@@ -262,7 +284,17 @@ def _transfer_manager(client: Any) -> Any:
     """All files share its threads, which bounds the connections and spares each file their start."""
     config = TransferConfig(max_concurrency=PARALLEL_TRANSFERS)
     config.max_submission_concurrency = PARALLEL_TRANSFERS  # These threads ask for each download's size.
-    return S3Transfer(client, config)
+    return create_transfer_manager(client, config)
+
+
+def _outlast_outage(
+    attempts: int, response: Any, caught_exception: Exception | None, **_: object
+) -> float | None:
+    """Returns the pause before a part is sent again. Giving up would drop the parts that have arrived."""
+    is_passing = isinstance(caught_exception, NoConnection | HTTPClientError) or (
+        response and response[0].status_code >= 500
+    )
+    return min(2.0**attempts / 10, 10) if is_passing and attempts < _PART_TRIES else None
 
 
 def _expect_nothing_if_small(request: Any, **_: object) -> None:

@@ -10,17 +10,17 @@ ends/<rank>.json            how the job ended, once all of that rank's files are
 from __future__ import annotations
 
 import json
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
-from typing import TYPE_CHECKING, NamedTuple, TypeVar
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from typing import TYPE_CHECKING, TypeVar
 
 from ..snapshots.model import Part, decode_part
 from ..snapshots.store import Store, is_stream
 from .bucket import PARALLEL_TRANSFERS, Bucket, BucketError, ByteCounter
+from .ranges import Piece, read_spans, spans_from
 
 if TYPE_CHECKING:
-    from ..agent.wire import Frame, Json
+    from ..agent.wire import Json
     from ..snapshots.store import Range
 
 T = TypeVar("T")
@@ -28,34 +28,6 @@ R = TypeVar("R")
 
 MANIFEST_FORMAT = 3
 """Of `manifest.json`, which lists a finished job's files by their plain keys."""
-_SPAN_BYTES = 8 << 20
-_MIN_COST = 1 << 18
-"""A smaller span counts as this many bytes of the read-ahead, which bounds the requests that wait."""
-_READ_AHEAD_BYTES = PARALLEL_TRANSFERS * _SPAN_BYTES
-
-
-class Piece(NamedTuple):
-    start: int
-    end: int
-    key: str
-
-
-class _Span(NamedTuple):
-    """The bytes of a content that one request reads."""
-
-    name: str
-    start: int
-    end: int
-    piece: Piece
-
-
-def _spans(name: str, position: int, pieces: list[Piece]) -> Iterator[_Span]:
-    """Yields at least one, so that an empty file is made and one that has all arrived is checked."""
-    if position >= pieces[-1].end:
-        yield _Span(name, pieces[-1].end, pieces[-1].end, pieces[-1])
-    for piece in pieces:
-        while piece.start <= position < piece.end:
-            yield _Span(name, position, position := min(position + _SPAN_BYTES, piece.end), piece)
 
 
 def in_parallel(work: Callable[[T], R], items: Iterable[T]) -> list[R]:
@@ -132,42 +104,17 @@ class BucketSnapshots:
             for name, pieces in contents.items():
                 held[name] = sorted(held.get(name, []) + pieces) if is_stream(name) else pieces[:1]
         while wanted := [(name, start) for name, start, _ in lacking() if name in held]:
-            spans = [span for name, start in wanted for span in _spans(name, start, held[name])]
+            spans = [span for name, start in wanted for span in spans_from(name, start, held[name])]
             counter = ByteCounter(total := sum(span.end - span.start for span in spans), progress)
-            store.receive(self._frames(spans, counter))
+            store.receive(
+                ({"pieces": [(span.name, span.start, len(data), span.piece.end)]}, data)
+                for span, data in read_spans(self.bucket, spans, counter.add)
+            )
             taken += total
             for name, start in wanted:  # One whose beginning turns out to be damaged gets another try.
                 if is_stream(name) or not start:
                     del held[name]
         return taken
-
-    def _frames(self, spans: list[_Span], counter: ByteCounter) -> Iterator[Frame]:
-        """Reads several spans at once, and yields them in order."""
-
-        def read(span: _Span) -> Frame:
-            name, start, end, piece = span
-            inside = start - piece.start, end - piece.start
-            data = self.bucket.read_range(piece.key, *inside, counter.add) if start < end else b""
-            if len(data) != end - start:
-                raise BucketError(f"{self.bucket.url}/{piece.key} is not of the size that was listed.")
-            return {"pieces": [(name, start, len(data), piece.end)]}, data
-
-        under_way: deque[tuple[Future[Frame], int]] = deque()
-        pool, size = ThreadPoolExecutor(PARALLEL_TRANSFERS), 0
-        try:
-            for span in spans:
-                under_way.append((pool.submit(read, span), cost := max(span.end - span.start, _MIN_COST)))
-                size += cost
-                while size >= _READ_AHEAD_BYTES:
-                    future, cost = under_way.popleft()
-                    size -= cost
-                    yield future.result()
-            while under_way:
-                yield under_way.popleft()[0].result()
-        finally:
-            for future, _ in under_way:
-                future.cancel()
-            pool.shutdown(wait=False)
 
     def earlier_manifest(self) -> Json | None:
         """Returns the `manifest.json` that an earlier release wrote, if that is what is there."""

@@ -17,7 +17,8 @@ from ..snapshots.choice import KEPT_SAVES, retained
 from ..snapshots.model import File, Part
 from ..snapshots.store import Store
 from .bucket import Bucket, BucketError
-from .snapshots import MANIFEST_FORMAT, BucketSnapshots, Piece, in_parallel
+from .ranges import Piece
+from .snapshots import MANIFEST_FORMAT, BucketSnapshots, in_parallel
 
 if TYPE_CHECKING:
     from ..agent.wire import Json

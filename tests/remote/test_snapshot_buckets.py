@@ -12,7 +12,7 @@ from benchmarks.relay import Relay
 from tests.support.buckets import KEY, SCHEMES
 from tests.support.rehearsal import eventually
 from trainrig.remote.agent.records import read_record
-from trainrig.remote.buckets import snapshots, upload
+from trainrig.remote.buckets import ranges, upload
 from trainrig.remote.buckets.bucket import BucketError, Endpoint
 from trainrig.remote.buckets.snapshots import BucketSnapshots
 from trainrig.remote.progress import no_progress
@@ -158,7 +158,7 @@ def test_the_next_attempt_removes_only_its_runs_unfinished_uploads(run, service,
 @pytest.mark.parametrize("scheme", SCHEMES)
 @pytest.mark.parametrize("is_spoilt", [False, True])
 def test_an_interrupted_download_goes_on_within_its_file(service, scheme, tmp_path, monkeypatch, is_spoilt):
-    monkeypatch.setattr(snapshots, "_SPAN_BYTES", 1000)
+    monkeypatch.setattr(ranges, "SPAN_BYTES", 1000)
     bucket, content = service.open(f"{scheme}://b-1"), os.urandom(9500)
     bucket.write(f"attempts/1/contents/0/{(name := hashlib.sha256(content).hexdigest())}", content)
 

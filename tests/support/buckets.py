@@ -42,7 +42,7 @@ class Service:
             )
             return Reply(200, text.encode(), {"Metadata-Flavor": "Google", "Content-Type": kind})
         reply = Reply(403) if self.fails(request) else self.buckets.answer(request)
-        self.seen.append((request, reply.status))
+        self.seen.append((request, getattr(reply, "status", None)))
         return reply
 
     def open(self, url, region=None):

@@ -128,7 +128,9 @@ def test_an_upload_that_is_called_off_or_meets_a_changed_file_leaves_no_version(
         upload(before=lambda: os.utime(big, (1, 1)))
     assert not any(is_listing for is_listing, _ in stored())
     upload()
-    assert [size for is_listing, size in stored() if not is_listing] == [3, 3, 20_000_000] and stored()[-1][0]
+    assert [size for is_listing, size in stored() if not is_listing] == [3, 3, 4e6, 8e6, 8e6] and stored()[
+        -1
+    ][0]
 
 
 @pytest.mark.chaos

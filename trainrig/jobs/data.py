@@ -22,6 +22,8 @@ from trainrig.remote.agent.files import size_of
 from trainrig.remote.agent.protocol import Storage
 from trainrig.remote.agent.transfer import Outgoing
 from trainrig.remote.buckets.bucket import PARALLEL_TRANSFERS, AccessDenied, Bucket, BucketError, ByteCounter
+from trainrig.remote.buckets.datasets import PIECE_BYTES, pieces_of
+from trainrig.remote.buckets.ranges import Piece
 from trainrig.remote.errors import RemoteError
 from trainrig.remote.session import Session
 from trainrig.remote.storage import open_storage, storage_for
@@ -78,9 +80,15 @@ def upload_data(
                 if not folder.listing:
                     raise _changed(path, "latest")
                 held = bucket.sizes("files")
-                lacking = [file for file in folder.contents.values() if f"files/{file.path}" not in held]
+                lacking = [
+                    (file, piece)
+                    for file in folder.contents.values()
+                    for piece in pieces_of(file.path, size_of(file.stat), PIECE_BYTES)
+                    if piece.key not in held
+                ]
                 _upload(context, bucket, path, lacking, is_unwanted)
-                bucket.write(key, json.dumps({"format": 1, "files": folder.listing}).encode())
+                record = {"format": 2, "piece_bytes": PIECE_BYTES, "files": folder.listing}
+                bucket.write(key, json.dumps(record).encode())
             except (BucketError, OSError) as error:
                 policy = upload_access(workspace.inventory.job.storage or "", region)
                 remedy = f"Your login needs:\n{policy}" if isinstance(error, AccessDenied) else "Try again."
@@ -111,7 +119,11 @@ def push_data(group: ConnectionGroup, data: Mapping[str, DataFolder], run: RunFo
 
 
 def _upload(
-    context: Context, bucket: Bucket, path: str, files: list[Outgoing], is_unwanted: Callable[[], bool]
+    context: Context,
+    bucket: Bucket,
+    path: str,
+    pieces: list[tuple[Outgoing, Piece]],
+    is_unwanted: Callable[[], bool],
 ) -> None:
     from concurrent.futures import ThreadPoolExecutor
 
@@ -120,23 +132,27 @@ def _upload(
         if is_over.is_set() or is_unwanted():
             raise TrainrigError("The upload was called off.")
 
-    def upload(file: Outgoing) -> None:
+    def upload(lacking: tuple[Outgoing, Piece]) -> None:
         count(0)
-        if source_stat(os.stat(file.source)) == file.stat:
-            bucket.upload(file.source, f"files/{file.path}", count)
-            if source_stat(os.stat(file.source)) == file.stat:
-                return
-            bucket.delete(f"files/{file.path}")
-        raise TrainrigError(f"{file.source} has changed since it was read.", "Try again once it is complete.")
+        file, piece = lacking
+        with open(file.source, "rb") as source:
+            data = source.read(piece.end - source.seek(piece.start))
+            if source_stat(os.fstat(source.fileno())) != file.stat:
+                raise TrainrigError(
+                    f"{file.source} has changed since it was read.", "Try again once it is complete."
+                )
+        bucket.upload(data, piece.key, count)
 
-    total, is_over = sum(size_of(file.stat) for file in files), threading.Event()
+    total, is_over = sum(piece.end - piece.start for _, piece in pieces), threading.Event()
     with context.progress(f"Uploading {path}") as progress, ThreadPoolExecutor(PARALLEL_TRANSFERS) as pool:
         counter = ByteCounter(total, progress.part())
         try:
-            list(pool.map(upload, files))
+            list(pool.map(upload, pieces))
         finally:
             is_over.set()
-    context.note(f"Uploaded {counted(len(files), 'file')} of {path}, {size(total)}")
+    context.note(
+        f"Uploaded {counted(len({file.path for file, _ in pieces}), 'file')} of {path}, {size(total)}"
+    )
 
 
 def _is_in_bucket(run: RunFolder, version: str) -> bool:
