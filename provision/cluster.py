@@ -17,7 +17,9 @@ from trainrig.provision.offers import Offer
 from trainrig.provision.resources import Kind
 
 Phase = Literal["launching", "up", "going down"]
-EndReason = Literal["reclaimed", "gone", "moved", "idle", "failed", "down"]
+EndReason = Literal["reclaimed", "gone", "moved", "idle", "failed", "lost", "down"]
+UNUSED = ("failed", "lost")
+"""How machines end that served no job: we gave them up, or the cloud took a spare before its turn."""
 PriceOf = Callable[[Offer], float | None]
 
 
@@ -198,7 +200,7 @@ class Cluster:
     @cached_property
     def size(self) -> int:
         """How many machines it is to have: `machines.count`, less those that a grid no longer needs."""
-        last = {r.place: r.why_ended for r in self.rentals if r.why_ended != "failed"}
+        last = {r.place: r.why_ended for r in self.rentals if r.why_ended not in UNUSED}
         return max(1, self.inventory.machines.count - sum(why == "idle" for why in last.values()))
 
     @cached_property

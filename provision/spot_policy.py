@@ -46,7 +46,7 @@ class Outlook:
     """None if the user has not allowed on-demand."""
     changeover: float
     leases: Sequence[Lease] = ()
-    """Oldest first."""
+    """In the order of their ends, so the one that runs is last."""
     work_left: float | None = None
     finish_by: float | None = None
     resumes: bool = False
@@ -155,7 +155,8 @@ def _on_demand(o: Outlook, lease: Lease) -> Advice:
         return stay("the budget would not cover a move and a reclaim")
     if not (pools := tuple(pool for pool in _best_first(o) if _move_pays(o, pool))):
         return stay("a move to spot would cost more than it saves")
-    if (pause := _pause(o, spare)) > max(0, o.length(lease) - o.changeover):
+    last_try = max(lease.start + o.changeover, *(each.end or 0 for each in o.leases))
+    if (pause := _pause(o, spare)) > max(0, o.now - last_try):
         return stay("spot machines have been too short-lived to ask again so soon")
     pause = min(max(pause, _poll(o)), _affordable_seconds(o))
     return Advice(pools, "stay", "a move to spot saves more than it costs", pause)

@@ -87,6 +87,8 @@ class Machine:
 
     def set_deadline(self, deadline):
         self.deadline = deadline
+        if self.ending == "deadline":  # Each job reads the deadline for itself.
+            self.ending = None
 
         def unless_moved(step):
             return lambda: self.deadline == deadline and step()

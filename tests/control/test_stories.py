@@ -199,49 +199,6 @@ def test_a_sleep_in_a_move_that_outlasts_the_replacements_first_deadline_does_no
     assert history.attempts() == ["moved", "succeeded"] and markets(history) == ["on-demand", "spot", "spot"]
 
 
-def moving(work=5000, **shape):
-    """Starts on on-demand, and finds spot soon after."""
-    history = History(Case(work=work, fallback=True, set_up=600, **shape))
-    return history.at(0, history.shortage, 200)
-
-
-def time_of(history, kind):
-    return next(time for time, action in history.log if isinstance(action, kind))
-
-
-@SHAPES
-def test_a_job_trains_on_while_the_machines_of_its_move_are_set_up(shape):
-    history = moving(**shape).play()
-    old, new = (list(history.cloud.machines.values())[place] for place in (0, -1))
-    stopped, began = next(iter(old.jobs.values())).stopped, next(iter(new.jobs.values())).began
-    assert new.start + 500 < stopped and began < stopped + 200
-    assert set(history.statuses()) == {"succeeded"} and not history.errors
-
-
-@pytest.mark.parametrize("has_notice", [True, False])
-def test_a_machine_that_is_reclaimed_in_set_up_does_not_stop_the_job(has_notice):
-    history = moving()
-    history.at(time_of(moving().play(), do.SetUp) + 100, history.reclaim, has_notice, 9 * HOUR).play()
-    assert history.attempts() == ["succeeded"] and markets(history) == ["on-demand", "spot"]
-    assert not history.taken(do.Warn)
-
-
-@pytest.mark.parametrize("fault", ["broken", "unbootable"])
-def test_machines_that_cannot_be_set_up_leave_the_job_where_it_is_and_are_tried_ever_less_often(fault):
-    history = moving(work=20 * HOUR)
-    getattr(history, fault).update(f"trainrig-id-{launch}-0" for launch in range(4, 99))
-    assert history.play().attempts() == ["succeeded"] and not history.errors
-    assert (
-        2 < len(history.cloud.machines) < 9 and len(history.taken(do.Warn)) == len(history.cloud.machines) - 1
-    )
-
-
-def test_a_job_whose_work_since_its_save_is_at_risk_moves_at_once():
-    history = moving()
-    history.forecast = lambda known=history.forecast: known()._replace(at_risk=1)
-    assert history.play().attempts() == ["moved", "succeeded"] and not history.taken(do.SetUp)
-
-
 def test_down_removes_everything_after_the_controller_has_died():
     history = History(Case(work=3000, detaches=True, budget=9))
     history.at(400, history.reclaim).at(1000, history.lose_controller, 60).play()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
@@ -86,7 +87,7 @@ def outlook_of(
         if rental is serving and not is_lost:
             leases.append(Lease(pool, rental.start))
         elif rental is serving or rental.state in ("deleting", "deleted"):
-            is_reclaimed = rental is serving or rental.why_ended == "reclaimed"
+            is_reclaimed = rental is serving or rental.why_ended in ("reclaimed", "lost")
             leases.append(Lease(pool, rental.start, min(rental.bills_until, now), is_reclaimed))
     if serving and serving.offer.market == "on-demand":
         offers = [*(offer for offer in offers if offer.market != "on-demand"), serving.offer]
@@ -101,7 +102,7 @@ def outlook_of(
         now=now,
         began=began,
         changeover=changeover,
-        leases=leases,
+        leases=sorted(leases, key=lambda lease: lease.end or math.inf),
         work_left=work_left,
         finish_by=None if within is None else began + within,
         resumes=forecast.resumes,

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from trainrig.control import actions as do
 from trainrig.control.actions import Action
@@ -80,14 +81,18 @@ def extended_deadline(cluster: Cluster, seconds: float, now: float) -> int:
     if not (rentals := running(cluster, now)) or cluster.deadline is None:
         raise ProvisionError(f"The cluster {cluster.name} has no running machine.", "See `trainrig status`.")
     offer, budget = rentals[0].offer, cluster.inventory.limits.budget
-    deadline = int(-rounded_down(offer, -cluster.deadline - seconds))
+    held = cluster.deadline
+    if others := names_of(*cluster.spares, *cluster.launching):  # It may have come forward to pay for them.
+        alone = replace(cluster, rentals=tuple(r for r in cluster.rentals if r.name not in others))
+        held = max(held, min(cluster.expires_at or 0, affordable_until(alone, now, moving=rentals)))
+    deadline = int(-rounded_down(offer, -held - seconds))
     if deadline <= now:
         raise OverLimit("That deadline has already passed.", "To end the cluster now, run `trainrig down`.")
     affordable = affordable_until(cluster, now, moving=rentals, within_plan=False)
     if max(deadline, now + offer.shortest_rental) > affordable:
         raise OverLimit(
             f"The budget of {budget:g} {offer.currency} allows at most "
-            f"{format_duration(affordable - cluster.deadline)} more.",
+            f"{format_duration(max(0, affordable - held))} more.",
             "Ask for less, or launch again with a higher `limits.budget` and resume the run.",
         )
     return deadline

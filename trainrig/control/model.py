@@ -12,7 +12,7 @@ from trainrig.cluster.outlook import Forecast
 from trainrig.control import actions as do
 from trainrig.control.actions import Action, AttemptId, HostId, Lane, Purpose
 from trainrig.inventories.errors import TrainrigError
-from trainrig.provision.cluster import Cluster
+from trainrig.provision.cluster import UNUSED, Cluster
 from trainrig.provision.errors import Refused
 from trainrig.provision.offers import Offer
 from trainrig.results.outcome import HostOutcome, RunOutcome
@@ -253,7 +253,7 @@ class Status:
                 self.vacating = dict.fromkeys(hosts, RunStatus.MOVED) | self.vacating
             case do.Retire(_, why):
                 self.has_retired = True
-                if why != "failed":
+                if why not in UNUSED:
                     self.round, self.decision = Round(), ""
             case do.Survey():
                 self.surveyed.update(result)

@@ -105,9 +105,9 @@ def _failure(spec: Spec, status: Status, lane: Lane, lanes: list[Lane], now: flo
     steps = [status.last(do.Boot, rental.name) for rental in rentals if rental]
     # Lanes are prepared together, and one that has been lost since explains the failure of all.
     for together, failure in status.failed_preparations.items() if lane not in status.room else ():
-        is_outage = (
-            isinstance(failure.error, Unreachable) and now - failure.failing_since < spec.timing.silence
-        )
+        # Time counts only up to the last try, because this computer may have slept since.
+        is_brief = failure.ended - failure.failing_since < spec.timing.silence
+        is_outage = isinstance(failure.error, Unreachable) and is_brief
         if lane in together and set(together) <= set(lanes) and not (spec.rents and is_outage):
             steps.append(failure)
     for step in (status.last(do.Start, lane), *(status.last(do.Watch, host) for host in lane)):

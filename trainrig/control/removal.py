@@ -22,7 +22,7 @@ def retire_unused(
     if not wants_machines(spec, status, work) and (unused := (*cluster.spares, *cluster.launching)):
         yield do.Retire(names_of(*unused), "failed")
     elif lost:
-        yield do.Retire(names_of(*(lost if spec.one_machine_each else cluster.spares)), "failed")
+        yield do.Retire(names_of(*(lost if spec.one_machine_each else cluster.spares)), "lost")
     elif broken := _broken(spec, status, cluster, work, now):
         yield do.Retire(names_of(*broken), "failed")
     elif work.leaving and may_replace and not _is_in_use(status, cluster, work, work.leaving, now):

@@ -178,9 +178,10 @@ def _rentals(cluster: Cluster, offer: Offer, places: Sequence[int], now: float) 
 
 
 def _overlap_seconds(cluster: Cluster, offer: Offer) -> float:
-    return max(
-        _CHANGEOVERS_PAID_FOR * changeover_of(cluster), _SHORTEST_OVERLAP_SECONDS, 2 * offer.shortest_rental
-    )
+    """Covers a slow set-up, and then the time before a deadline in which no job runs."""
+    changeover = changeover_of(cluster)
+    seconds = (_CHANGEOVERS_PAID_FOR - 1) * changeover + max(changeover, cluster.deadline_margin())
+    return max(seconds, _SHORTEST_OVERLAP_SECONDS, 2 * offer.shortest_rental)
 
 
 def _make_room(status: Status, cluster: Cluster, offer: Offer, count: int, now: float) -> Action | None:

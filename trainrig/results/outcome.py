@@ -90,6 +90,14 @@ def ranks_with_results(hosts: Sequence[HostOutcome]) -> list[int]:
     return [rank for rank in range(len(hosts)) if rank in writers]
 
 
+def _went_with_its_machine(host: HostOutcome) -> bool:
+    """A machine also ends itself once its job's end is in the bucket, which says nothing about the job."""
+    is_unexplained = (host.exit_code, host.reason) == (TERMINATED, None)
+    if host.machine == "gone" and host.fetched and not is_unexplained:
+        return False
+    return bool(host.machine) and (not host.exit_code or host.exit_code > 128)
+
+
 def combine_outcomes(
     hosts: Sequence[HostOutcome], deadline_passed: bool, was_aborted: bool = False
 ) -> RunOutcome:
@@ -118,7 +126,7 @@ def combine_outcomes(
     if "deadline" in reasons:
         return outcome(Status.DEADLINE, code or TERMINATED)
     # Hosts fail when a peer vanishes, but an error that came first is the script's own.
-    vanished = [host for host in hosts if host.machine and (not host.exit_code or host.exit_code > 128)]
+    vanished = [host for host in hosts if _went_with_its_machine(host)]
     if "notice" in reasons or any(host.machine == "reclaimed" for host in vanished):
         return outcome(Status.RECLAIMED, TERMINATED)
     if vanished or "shutdown" in reasons:

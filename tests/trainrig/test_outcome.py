@@ -1,0 +1,32 @@
+"""How an attempt ended, when its machines are gone by the time that anyone looks."""
+
+import pytest
+
+from trainrig.results.outcome import HostOutcome, combine_outcomes
+
+VANISHED = HostOutcome("host", "running", machine="gone")
+
+
+def ended(code, reason=None, fetched=True):
+    return HostOutcome("host", "ended", code, reason, 1, "gone", fetched=fetched)
+
+
+@pytest.mark.parametrize(
+    ("hosts", "status", "code"),
+    [
+        ([ended(139)], "failed", 139),
+        ([ended(137)], "failed", 137),
+        ([ended(1), ended(0)], "failed", 1),
+        ([ended(143, "peer"), ended(3)], "failed", 3),
+        ([ended(143, "move")], "moved", 143),
+        ([ended(0, "move"), ended(130, "move")], "moved", 143),
+        ([ended(143, "fault")], "faulted", 143),
+        ([ended(143)], "lost", 255),
+        ([ended(143, "shutdown")], "lost", 255),
+        ([ended(0, fetched=False)], "lost", 255),
+        ([ended(1), VANISHED], "lost", 255),
+    ],
+)
+def test_a_machine_that_ended_after_its_job_does_not_change_the_verdict(hosts, status, code):
+    outcome = combine_outcomes(hosts, deadline_passed=False)
+    assert (outcome.status, outcome.exit_code) == (status, code)
