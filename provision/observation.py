@@ -37,7 +37,7 @@ def _fate(client: ProviderClient, rental: Rental, machine: Resource | None, now:
         return None
     told = _history(client, rental, now) or MachineEnd(reclaimed=False, at=None)
     if told.reclaimed is None:
-        # The cloud has forgotten it. Nothing else of ours ends a spot machine before its deadline.
+        # The cloud has forgotten it. A job that ended before its machine keeps its own verdict either way.
         is_early = told.at is not None and told.at < (rental.deadline or 0)
         is_reclaimed = is_early and rental.offer.market != "on-demand"
     else:
@@ -52,6 +52,6 @@ def _history(client: ProviderClient, rental: Rental, now: float) -> MachineEnd |
     if isinstance(provider := client.provider, KeepsHistory) and rental.machine_id:
         with suppress(Refused):  # Without the history, the end stays unexplained.
             return client.retry(
-                partial(provider.machine_end, rental.offer.region, rental.machine_id, rental.start, now)
+                partial(provider.machine_end, rental.offer, rental.machine_id, rental.start, now)
             )
     return None

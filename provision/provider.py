@@ -246,7 +246,7 @@ class Scheduler(Protocol):
 class KeepsHistory(Protocol):
     """A cloud that records how a machine ended, which its listing may forget or hide."""
 
-    def machine_end(self, region: str, machine_id: str, started: float, now: float) -> MachineEnd | None:
+    def machine_end(self, offer: Offer, machine_id: str, started: float, now: float) -> MachineEnd | None:
         """For a machine that is no longer starting or running. None if the cloud says nothing."""
 
 

@@ -156,8 +156,8 @@ class Alibaba(Cloud):
             return buckets.listing(self._api, self.bucket_region(self.regions()[0]), tags)
         return roles.listing(self._api, self.regions()[0], kind, tags) if kind != "schedule" else []
 
-    def machine_end(self, region: str, machine_id: str, started: float, now: float) -> MachineEnd | None:
-        return resources.machine_end(self._api, region, machine_id, started, now)
+    def machine_end(self, offer: Offer, machine_id: str, started: float, now: float) -> MachineEnd | None:
+        return resources.machine_end(self._api, offer.region, machine_id, started, now)
 
     def set_ssh_ingress(self, firewall: Resource, networks: tuple[str, ...]) -> bool:
         return network.set_ssh_ingress(self._api, firewall.region, firewall.id, networks)

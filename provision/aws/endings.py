@@ -7,10 +7,10 @@ import re
 from contextlib import suppress
 from datetime import datetime, timezone
 
-from trainrig.inventories.schema import Machines
 from trainrig.provision.aws.api import Api, Json, filters
 from trainrig.provision.aws.resources import RECLAIMS
 from trainrig.provision.errors import Denied
+from trainrig.provision.offers import Offer
 from trainrig.provision.provider import MachineEnd
 from trainrig.provision.resources import epoch_seconds
 
@@ -20,14 +20,12 @@ _LISTED_SECONDS = 600
 _REQUEST_SECONDS = 4 * 3600
 
 
-def machine_end(
-    api: Api, machines: Machines, region: str, machine_id: str, started: float, now: float
-) -> MachineEnd | None:
-    wanted = filters(instance_id=machine_id)
+def machine_end(api: Api, offer: Offer, machine_id: str, started: float, now: float) -> MachineEnd | None:
+    region, is_spot, wanted = offer.region, offer.market == "spot", filters(instance_id=machine_id)
     reservations = api.pages(region, "ec2:DescribeInstances", "Reservations", Filters=wanted)
     instance = next((each for reservation in reservations for each in reservation["Instances"]), None)
     listed, requests = instance and _by_instance(instance), None
-    if machines.spot and not (listed and listed.reclaimed and listed.at):
+    if is_spot and not (listed and listed.reclaimed and listed.at):
         with suppress(Denied):
             requests = api.pages(
                 region, "ec2:DescribeSpotInstanceRequests", "SpotInstanceRequests", Filters=wanted
@@ -36,11 +34,10 @@ def machine_end(
         return MachineEnd(any(end.reclaimed for end in ends), next((end.at for end in ends if end.at), None))
     if instance or requests:
         return None
-    # An on-demand machine, also one that stood in for spot, never had a request.
-    had_request = requests is not None and not machines.on_demand_fallback
+    had_request = requests is not None
     latest = now - (_REQUEST_SECONDS if had_request else _LISTED_SECONDS)
-    reclaimed = None if machines.spot else False
-    if machines.spot:
+    reclaimed = None if is_spot else False
+    if is_spot:
         with suppress(Denied):
             if evicted := _evicted_at(api, region, machine_id, started):
                 return MachineEnd(True, evicted)

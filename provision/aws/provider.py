@@ -131,8 +131,8 @@ class Aws(Cloud):
     def resources(self, region: str, tags: Mapping[str, str | None]) -> list[Resource]:
         return resources.list_resources(self._api, region, tags)
 
-    def machine_end(self, region: str, machine_id: str, started: float, now: float) -> MachineEnd | None:
-        return endings.machine_end(self._api, self._machines, region, machine_id, started, now)
+    def machine_end(self, offer: Offer, machine_id: str, started: float, now: float) -> MachineEnd | None:
+        return endings.machine_end(self._api, offer, machine_id, started, now)
 
     def delete(self, resource: Resource) -> None:
         if resource.kind == "role":

@@ -166,7 +166,7 @@ class Tpu(Cloud):
         ask = vms.with_host_keys if vms.is_vm(machine.id) else resources.with_host_keys
         return ask(self._api, machine)
 
-    def machine_end(self, region: str, machine_id: str, started: float, now: float) -> MachineEnd | None:
+    def machine_end(self, offer: Offer, machine_id: str, started: float, now: float) -> MachineEnd | None:
         if vms.is_vm(machine_id):
             return None
         return resources.machine_end(self._api, machine_id, self._machines.queued, started)

@@ -86,6 +86,9 @@ class _File(NamedTuple):
     has_ranges: bool = True
     crc32c: str | None = None
 
+    def matches(self, path: str) -> bool:
+        return size_here(path) == self.pieces[-1].end and (not self.crc32c or _crc32c(path) == self.crc32c)
+
 
 class _Incoming:
     """The files that are to be downloaded, in a folder that keeps only what has already arrived of them."""
@@ -111,7 +114,7 @@ class _Incoming:
         def take(path: str) -> bool:
             file = self._files[path]
             # The client has checked what it downloaded in one request.
-            if file.crc32c and path in self._large and _crc32c(path) != file.crc32c:
+            if path in self._large and not file.matches(path):
                 os.unlink(path)
                 return False
             return adopt(path, file.name)

@@ -18,9 +18,11 @@ from botocore.credentials import InstanceMetadataFetcher, InstanceMetadataProvid
 from botocore.exceptions import (
     BotoCoreError,
     ClientError,
+    ConnectionClosedError,
     HTTPClientError,
     IncompleteReadError,
     NoCredentialsError,
+    ReadTimeoutError,
 )
 from botocore.exceptions import ConnectionError as NoConnection
 
@@ -291,9 +293,8 @@ def _outlast_outage(
     attempts: int, response: Any, caught_exception: Exception | None, **_: object
 ) -> float | None:
     """Returns the pause before a part is sent again. Giving up would drop the parts that have arrived."""
-    is_passing = isinstance(caught_exception, NoConnection | HTTPClientError) or (
-        response and response[0].status_code >= 500
-    )
+    is_cut_off = isinstance(caught_exception, NoConnection | ConnectionClosedError | ReadTimeoutError)
+    is_passing = is_cut_off or (response and response[0].status_code >= 500)
     return min(2.0**attempts / 10, 10) if is_passing and attempts < _PART_TRIES else None
 
 

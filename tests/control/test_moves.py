@@ -79,6 +79,10 @@ def test_failed_moves_leave_the_money_that_the_job_needs(limit):
     assert history.attempts() == ["succeeded"] and markets(history).count("spot") > 2
 
 
+def test_a_budget_that_only_just_covers_on_demand_still_gives_spot_a_try():
+    assert markets(moving(4 * HOUR, budget=13.2).play()) == ["on-demand", "spot"]
+
+
 def test_failed_moves_take_little_of_the_lifetime_of_a_job_whose_end_is_unknown():
     history = reclaiming_in_set_up(moving(20 * HOUR, lifetime=10 * HOUR), "ab")
     history.knows_work = False

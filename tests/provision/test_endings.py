@@ -16,7 +16,7 @@ HOUR = 3600
 
 def end_of(cluster):
     provider, now = connect_to(cluster).provider, time.time() + connect_to(cluster).account.clock_offset
-    return provider.machine_end(cluster.offer.region, cluster.hosts[0].machine_id, cluster.launched_at, now)
+    return provider.machine_end(cluster.offer, cluster.hosts[0].machine_id, cluster.launched_at, now)
 
 
 @pytest.mark.parametrize(
@@ -91,6 +91,15 @@ def test_a_deletion_is_no_reclaim(cloud, provider):
     deleted_at = time.time()
     cloud.configure(clock_ahead=2 * HOUR)
     assert end_of(cluster) == MachineEnd(False, pytest.approx(deleted_at, abs=10))
+
+
+def test_a_spot_machine_that_ended_long_ago_is_no_reclaim_where_on_demand_was_allowed_too(cloud):
+    cluster = up("aws", on_demand_fallback=True, limits={"lifetime": "20h"})
+    connect_to(cluster).provider.delete(
+        Resource("machine", cluster.hosts[0].machine_id, cluster.offer.region)
+    )
+    cloud.configure(clock_ahead=9 * HOUR)
+    assert end_of(cluster) == MachineEnd(False, pytest.approx(time.time() + 5 * HOUR, abs=60))
 
 
 @pytest.mark.parametrize("queued", [False, True])

@@ -62,6 +62,21 @@ def test_no_machine_goes_before_the_last_host_has_saved(rig, spot, provider, mac
 
 
 @pytest.mark.chaos
+@pytest.mark.parametrize(("count", "ending", "code"), [(1, "os.abort()", 134), (2, "raise SystemExit(3)", 3)])
+@pytest.mark.parametrize("lacks", [[], ["cloudtrail:LookupEvents"]], ids=["with history", "without"])
+def test_a_failure_in_the_night_is_a_failure_in_the_morning(rig, spot, count, ending, code, lacks):
+    spot.inventory(machines={"count": count, "spot": True}, storage="own", limits={"lifetime": "20h"})
+    job = rig.waiting_job(f"{SAVES}if os.environ['TRAINRIG_RANK'] == '1': time.sleep(300)\n{ending}")
+    rig.start("run", "--rehearse", *job).shows("started\n", count).kill()
+    rig.gate.touch()
+    eventually(lambda: not spot.cloud.machines(), 60)
+    spot.cloud.configure(clock_ahead=9 * 3600, user_lacks=lacks)
+    rig("run", "--rehearse", *job, code=code)
+    assert_model_is_home(rig, "failed")
+    assert len(rig.record["attempts"]) == 1
+
+
+@pytest.mark.chaos
 def test_results_reach_a_bucket_that_was_out_of_reach_at_the_jobs_end(rig, spot):
     spot.inventory(storage="own")
     rig.start("run", "--rehearse", *rig.waiting_job(SAVES)).shows("started\n").kill()

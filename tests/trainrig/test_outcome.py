@@ -7,8 +7,8 @@ from trainrig.results.outcome import HostOutcome, combine_outcomes
 VANISHED = HostOutcome("host", "running", machine="gone")
 
 
-def ended(code, reason=None, fetched=True):
-    return HostOutcome("host", "ended", code, reason, 1, "gone", fetched=fetched)
+def ended(code, reason=None, fetched=True, machine="gone"):
+    return HostOutcome("host", "ended", code, reason, 1, machine, fetched=fetched)
 
 
 @pytest.mark.parametrize(
@@ -21,7 +21,12 @@ def ended(code, reason=None, fetched=True):
         ([ended(143, "move")], "moved", 143),
         ([ended(0, "move"), ended(130, "move")], "moved", 143),
         ([ended(143, "fault")], "faulted", 143),
-        ([ended(143)], "lost", 255),
+        ([ended(143)], "failed", 143),
+        ([ended(139, machine="reclaimed")], "failed", 139),
+        ([ended(2, machine="reclaimed"), ended(0, "peer", machine="reclaimed")], "failed", 2),
+        ([ended(143, machine="reclaimed")], "reclaimed", 143),
+        ([ended(0, "shutdown", machine="reclaimed")], "reclaimed", 143),
+        ([ended(1), HostOutcome("host", "running", machine="reclaimed")], "reclaimed", 143),
         ([ended(143, "shutdown")], "lost", 255),
         ([ended(0, fetched=False)], "lost", 255),
         ([ended(1), VANISHED], "lost", 255),

@@ -26,7 +26,6 @@ _START_UP_SECONDS = 900
 """A job that fails later than this has long since loaded its checkpoint."""
 _WAITING_WATCHED = 8
 """A queue is first in, first out, so only its head can have news."""
-_KILLED = (137, 143, 255)
 _LIVE = ("unknown", "running")
 
 
@@ -112,7 +111,7 @@ def _host_outcome(spec: Spec, status: Status, record: RunRecord, host: HostId, n
         ):
             problem = printable(str(final.error), keep="\n")
             seen = replace(seen, problem=problem, unreachable=isinstance(final.error, Unreachable))
-    if rental and rental.why_ended == "reclaimed" and (seen.machine or _was_killed(seen)):
+    if rental and rental.why_ended == "reclaimed" and (seen.machine or seen.was_killed):
         seen = replace(seen, machine="reclaimed")
     return seen
 
@@ -149,18 +148,13 @@ def _conclude(status: Status, record: RunRecord, hosts: list[HostOutcome], now: 
     ]
     if (
         rentals
-        and any(_was_killed(host) and not host.machine for host in hosts)
+        and any(host.was_killed and not host.machine for host in hosts)
         and not status.last(do.Poll, attempt)
     ):
         return do.Poll(attempt)
     cloud_time = now + (cluster.clock_offset if cluster else 0)
     deadline_passed = any(min(r.end or cloud_time, cloud_time) >= (r.deadline or 0) for r in rentals)
     return do.Finish(attempt, combine_outcomes(hosts, deadline_passed, record.status is RunStatus.UNSTARTED))
-
-
-def _was_killed(host: HostOutcome) -> bool:
-    """Tells whether the job ended as it would in a shutdown, which the cloud may explain as a reclaim."""
-    return host.reason == "shutdown" or (host.exit_code in _KILLED and host.reason in (None, "lost"))
 
 
 def _has_results(spec: Spec, seen: HostOutcome) -> bool:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 
 from trainrig.cluster.outlook import changeover_of
 from trainrig.control import actions as do
@@ -14,7 +14,7 @@ from trainrig.control.model import Spec, Status
 from trainrig.control.rounds import abandon_round, advise, ask, has_prices
 from trainrig.control.work import Work, hosts_of, names_of
 from trainrig.provision.budget import affordable_until, hourly_ceiling_of
-from trainrig.provision.cluster import Cluster, Rental
+from trainrig.provision.cluster import UNUSED, Cluster, Rental
 
 _LOOKING = "Looking for spot machines"
 
@@ -73,10 +73,12 @@ def reconsider(
 
 
 def _risks_the_finish(status: Status, cluster: Cluster, dear: Sequence[Rental], now: float) -> bool:
-    """Tells whether the limits pay for the rest of the job where it is, but not for a failed move as well.
+    """Tells whether the limits pay for the rest of the job where it is, but not for another failed move.
 
     A job that may need its whole lifetime gives up at most two changeovers of it.
     """
+    if not _failed_moves(cluster, UNUSED):
+        return False
     now, changeover, work_left = now + cluster.clock_offset, changeover_of(cluster), status.forecast.work_left
     finish = math.inf if work_left is None else now + work_left + cluster.deadline_margin()
     if finish > (end := cluster.expires_at or 0):
@@ -125,10 +127,14 @@ def _is_set_up(status: Status, hosts: Lane) -> bool:
 
 def _call_off(status: Status, cluster: Cluster, cause: str, now: float) -> list[Action]:
     """What kept these machines from being set up may keep the next, so each failure doubles the pause."""
-    since = min(rental.start for rental in cluster.serving)
-    failed = {r.start for r in cluster.rentals if r.why_ended == "failed" and r.hosts and r.start > since}
     return [
         *warn(status, f"move {cluster.spares[0].name}", f"{cause}\nThe job goes on where it is."),
         do.Retire(names_of(*cluster.spares), "failed"),
-        do.EndRound("move", now + 2 ** (len(failed) + 1) * changeover_of(cluster)),
+        do.EndRound("move", now + 2 ** (_failed_moves(cluster, ["failed"]) + 1) * changeover_of(cluster)),
     ]
+
+
+def _failed_moves(cluster: Cluster, reasons: Collection[str]) -> int:
+    """Counts the launches since the job came to its machines that ended for one of these reasons."""
+    since = min(rental.start for rental in cluster.serving)
+    return len({r.start for r in cluster.rentals if r.why_ended in reasons and r.hosts and r.start > since})

@@ -8,12 +8,13 @@ from typing import TYPE_CHECKING, Literal
 
 from trainrig.results.record import RunRecord, Status
 
-# What a record holds as the job's exit status when the job gave none.
 if TYPE_CHECKING:
     from trainrig.remote.agent.protocol import StopReason
 
+# What a record holds as the job's exit status when the job gave none.
 TERMINATED = 143
 UNKNOWN = 255
+_KILLED = (137, TERMINATED, UNKNOWN)
 
 
 @dataclass
@@ -37,6 +38,11 @@ class HostOutcome:
     fetched: bool = False
     problem: str = ""
     unreachable: bool = False
+
+    @property
+    def was_killed(self) -> bool:
+        """The job ended as it would in a shutdown, which the cloud may explain as a reclaim."""
+        return self.reason == "shutdown" or (self.exit_code in _KILLED and self.reason in (None, "lost"))
 
 
 @dataclass(frozen=True)
@@ -91,9 +97,8 @@ def ranks_with_results(hosts: Sequence[HostOutcome]) -> list[int]:
 
 
 def _went_with_its_machine(host: HostOutcome) -> bool:
-    """A machine also ends itself once its job's end is in the bucket, which says nothing about the job."""
-    is_unexplained = (host.exit_code, host.reason) == (TERMINATED, None)
-    if host.machine == "gone" and host.fetched and not is_unexplained:
+    """An end that has been fetched came before the machine's, which may have ended itself because of it."""
+    if host.fetched and not (host.machine == "reclaimed" and host.was_killed):
         return False
     return bool(host.machine) and (not host.exit_code or host.exit_code > 128)
 
