@@ -253,6 +253,10 @@ class Cluster:
     def deadline_margin(self) -> float:
         return stop_margin((self.deadline or 0) - self.launched_at)
 
+    def longest_margin(self) -> float:
+        """A job keeps the margin that it started with, although its deadline comes forward."""
+        return stop_margin((self.expires_at or 0) - self.launched_at)
+
     def cost(self, since: float = 0) -> float | None:
         """Estimates the cost so far, with disks and traffic, in the offer's currency. None if unpriced."""
         return self._total(lambda offer: offer.price, since)

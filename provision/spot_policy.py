@@ -240,7 +240,8 @@ def _affordable_seconds(o: Outlook) -> float:
         return outright
     if outright >= o.work_left + (0 if o.running else o.changeover):
         return math.inf
-    return (o.budget_left * 3600 - spot * (o.work_left + 2 * o.changeover)) / (o.on_demand_price - spot)
+    on_spot = o.work_left + 2 * o.changeover + o.margin
+    return (o.budget_left * 3600 - spot * on_spot) / (o.on_demand_price - spot)
 
 
 def _spot_risks_the_budget(o: Outlook) -> bool:

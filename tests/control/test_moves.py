@@ -83,6 +83,13 @@ def test_a_budget_that_only_just_covers_on_demand_still_gives_spot_a_try():
     assert markets(moving(4 * HOUR, budget=13.2).play()) == ["on-demand", "spot"]
 
 
+@pytest.mark.parametrize("budget", [9, 10, 11])
+def test_a_job_leaves_on_demand_while_the_budget_still_finishes_it_on_spot(budget):
+    history = History(Case(work=4 * HOUR, fallback=True, set_up=600, budget=budget))
+    history.disk.record(ChangeoverMeasured(480))
+    assert history.at(0, history.shortage, 5 * HOUR).play().attempts() == ["moved", "succeeded"]
+
+
 def test_failed_moves_take_little_of_the_lifetime_of_a_job_whose_end_is_unknown():
     history = reclaiming_in_set_up(moving(20 * HOUR, lifetime=10 * HOUR), "ab")
     history.knows_work = False

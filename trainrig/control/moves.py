@@ -105,7 +105,7 @@ def _set_up_spares(
     # Deadlines are not moved while there are spares, so the move must be over before the first.
     deadline = min(rental.deadline or math.inf for rental in (*cluster.serving, *spares))
     changeover = changeover_of(cluster)
-    if now + cluster.clock_offset >= deadline - max(cluster.deadline_margin() + changeover / 2, changeover):
+    if now + cluster.clock_offset >= deadline - max(cluster.longest_margin() + changeover / 2, changeover):
         return _call_off(status, cluster, f"The move to {spares[0].offer} was not ready in time.", now)
     if not all(boots):
         return [do.Boot(rental.name) for rental, boot in zip(spares, boots, strict=True) if not boot]

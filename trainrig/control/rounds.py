@@ -122,7 +122,7 @@ def _try_next_offer(
             because = "on-demand was refused" if True in refused else because
             yield do.Rent(rentals, purpose, "" if offer.market == "on-demand" else because)
             return
-        if room := _make_room(status, cluster, offer, len(places), cloud_time):
+        if room := _make_room(status, cluster, offer, len(places), purpose, cloud_time):
             yield room
             return
     error: TrainrigError
@@ -180,11 +180,13 @@ def _rentals(cluster: Cluster, offer: Offer, places: Sequence[int], now: float) 
 def _overlap_seconds(cluster: Cluster, offer: Offer) -> float:
     """Covers a slow set-up, and then the time before a deadline in which no job runs."""
     changeover = changeover_of(cluster)
-    seconds = (_CHANGEOVERS_PAID_FOR - 1) * changeover + max(changeover, cluster.deadline_margin())
+    seconds = (_CHANGEOVERS_PAID_FOR - 1) * changeover + max(changeover, cluster.longest_margin())
     return max(seconds, _SHORTEST_OVERLAP_SECONDS, 2 * offer.shortest_rental)
 
 
-def _make_room(status: Status, cluster: Cluster, offer: Offer, count: int, now: float) -> Action | None:
+def _make_room(
+    status: Status, cluster: Cluster, offer: Offer, count: int, purpose: Purpose, now: float
+) -> Action | None:
     """Brings the deadline of the running machines forward by just enough to pay for others beside them."""
     rentals = [r for r in cluster.serving if not r.end and (r.deadline or 0) > now]
     failure = status.last(do.SetDeadline)
@@ -198,7 +200,8 @@ def _make_room(status: Status, cluster: Cluster, offer: Offer, count: int, now: 
         offer, min(affordable_until(cluster, now, moving=rentals, set_aside=set_aside), 1e12)
     )
     later = tuple(rental for rental in rentals if (rental.deadline or 0) > target)
-    if later and target - now >= 2 * needed and can_hold(offer, target, now):
+    # A move is called off before this deadline nears. A replacement is not, so it needs more room.
+    if later and target - now >= (1.1 if purpose == "move" else 2) * needed and can_hold(offer, target, now):
         return do.SetDeadline(later, int(target))
     return None
 
