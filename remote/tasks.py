@@ -82,10 +82,14 @@ def run_steps(
     state = reader.start(agent_steps.start, project, messages, dict(secrets), stack, late_check)
     while state.state == "running":
         state = reader.poll()
-    if state.state == "absent" or state.reason == "lost":
+    # On a full disk, the log may lack the event of a step that failed.
+    is_untold = state.exit_code not in (0, agent_steps.NEEDS_REBOOT) and all(
+        e.outcome != "failed" for e in outcomes
+    )
+    if state.state == "absent" or state.reason == "lost" or is_untold:
         tail = (
             "\n".join(other_lines[-10:])
-            or "It was cut off. The machine may have restarted or run out of memory."
+            or "It was cut off. The machine may have restarted, or run out of memory or disk."
         )
         outcomes.append(StepEvent("set-up", outcome="failed", tail=tail))
     return outcomes

@@ -43,6 +43,7 @@ class Case:
     budget: float | None = None
     finish_within: float | None = None
     fallback: bool = False
+    idle: float | None = None
     relaunches: int | None = None
     notifies: bool = False
     detaches: bool = False
@@ -59,7 +60,7 @@ class Case:
 
 @cache
 def _inventory(case):
-    limits = {"lifetime": case.lifetime, "finish_within": case.finish_within}
+    limits = {"lifetime": case.lifetime, "finish_within": case.finish_within, "idle": case.idle}
     limits = {key: f"{value}s" for key, value in limits.items() if value} | {"budget": case.budget}
     limits |= {} if case.relaunches is None else {"relaunches": case.relaunches}
     machines = {"type": "type", "count": case.machines, "on_demand_fallback": case.fallback}

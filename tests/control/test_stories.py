@@ -199,6 +199,31 @@ def test_a_sleep_in_a_move_that_outlasts_the_replacements_first_deadline_does_no
     assert history.attempts() == ["moved", "succeeded"] and markets(history) == ["on-demand", "spot", "spot"]
 
 
+@SHAPES
+@pytest.mark.parametrize("sleeps_at", [150, 750], ids=["the first set-up", "a replacement's"])
+@pytest.mark.parametrize(("idle", "status"), [(1800, "succeeded"), (None, "unfinished")])
+def test_a_machine_that_idled_out_before_its_first_job_is_replaced(shape, sleeps_at, idle, status):
+    history = History(Case(has_bucket=True, idle=idle, **shape))
+    if sleeps_at > 600:
+        history.at(600, history.reclaim)
+    history.at(sleeps_at, history.sleep, 5 * HOUR).at(sleeps_at + 1800, history.remove, 0).play()
+    assert (set(history.statuses()) == {"succeeded"}) == (status == "succeeded")
+
+
+@pytest.mark.parametrize("has_notice", [True, False])
+@pytest.mark.parametrize(("which", "attempts"), [(0, ["succeeded"]), (1, ["reclaimed", "succeeded"])])
+def test_after_the_first_host_has_finished_only_the_others_reclaim_counts(has_notice, which, attempts):
+    def after_start(machine):
+        if len(history.cloud.machines) == 2:
+            first = next(iter(history.cloud.machines.values()))
+            history.clock.after(100, lambda: first._end(first.jobs["run-0", 1], 0))
+
+    history = History(Case(machines=2, has_bucket=True))
+    history.after_start = after_start
+    history.at(900, history.reclaim, has_notice, 0, which).play()
+    assert history.attempts() == attempts
+
+
 def test_down_removes_everything_after_the_controller_has_died():
     history = History(Case(work=3000, detaches=True, budget=9))
     history.at(400, history.reclaim).at(1000, history.lose_controller, 60).play()

@@ -228,3 +228,11 @@ def test_sigterm_wakes_a_paused_job_whose_main_thread_waits(takes_it):
                 assert select.select([job.stdout], [], [], 20)[0] and job.stdout.readline() == b"heard\n"
         finally:
             job.kill()
+
+
+def test_a_step_fails_although_its_event_cannot_be_written(host):
+    """The step lets the set-up write no more, as a full disk would."""
+    limits = "import resource, sys; resource.prlimit(int(sys.argv[1]), resource.RLIMIT_FSIZE, (150, 150))"
+    script = f"echo {'x' * 300} >>$(dirname $0)/log; {sys.executable} -c '{limits}' $PPID; exit 1"
+    (event,) = run_steps(host.session, "p", [Step("data", script)], {}, bool)
+    assert event.outcome == "failed" and "x" * 300 in event.tail

@@ -35,3 +35,28 @@ def ended(code, reason=None, fetched=True, machine="gone"):
 def test_a_machine_that_ended_after_its_job_does_not_change_the_verdict(hosts, status, code):
     outcome = combine_outcomes(hosts, deadline_passed=False)
     assert (outcome.status, outcome.exit_code) == (status, code)
+
+
+@pytest.mark.parametrize(
+    ("other", "status"),
+    [
+        (ended(0), "succeeded"),
+        (ended(0, "notice"), "reclaimed"),
+        (ended(0, "deadline"), "deadline"),
+        (ended(0, "fault"), "faulted"),
+        (ended(0, "user"), "stopped"),
+        (ended(0, "shutdown"), "lost"),
+        (ended(0, "peer"), "lost"),
+        (VANISHED, "lost"),
+        (HostOutcome("host", "running", machine="reclaimed"), "reclaimed"),
+    ],
+)
+def test_the_first_hosts_success_speaks_for_the_others_only_under_mpi(other, status):
+    assert combine_outcomes([ended(0), other], deadline_passed=False).status == status
+    assert combine_outcomes([ended(0), other], deadline_passed=False, under_mpi=True).status == "succeeded"
+
+
+@pytest.mark.parametrize("code", [0, 143])
+def test_a_host_that_was_stopped_because_a_finished_peer_was_reclaimed_goes_on(code):
+    hosts = [ended(0, machine="reclaimed"), ended(code, "peer", machine=None)]
+    assert combine_outcomes(hosts, deadline_passed=False).status == "reclaimed"

@@ -127,9 +127,13 @@ def _reason_to_stop(
         return "fault", MOVE_GRACE_SECONDS
     if len(hosts) == 1:
         return None
-    under_mpi = record.inventory.get("job", {}).get("launcher") == "mpi"
     has_failed = any(host.machine or (host.state not in _LIVE and host.exit_code != 0) for host in hosts)
-    return ("peer", PEER_GRACE_SECONDS) if has_failed or (under_mpi and hosts[0].state not in _LIVE) else None
+    is_over = _is_under_mpi(record) and hosts[0].state not in _LIVE
+    return ("peer", PEER_GRACE_SECONDS) if has_failed or is_over else None
+
+
+def _is_under_mpi(record: RunRecord) -> bool:
+    return bool(record.inventory.get("job", {}).get("launcher") == "mpi")
 
 
 def _conclude(status: Status, record: RunRecord, hosts: list[HostOutcome], now: float) -> Action:
@@ -154,7 +158,8 @@ def _conclude(status: Status, record: RunRecord, hosts: list[HostOutcome], now: 
         return do.Poll(attempt)
     cloud_time = now + (cluster.clock_offset if cluster else 0)
     deadline_passed = any(min(r.end or cloud_time, cloud_time) >= (r.deadline or 0) for r in rentals)
-    return do.Finish(attempt, combine_outcomes(hosts, deadline_passed, record.status is RunStatus.UNSTARTED))
+    was_aborted = record.status is RunStatus.UNSTARTED
+    return do.Finish(attempt, combine_outcomes(hosts, deadline_passed, was_aborted, _is_under_mpi(record)))
 
 
 def _has_results(spec: Spec, seen: HostOutcome) -> bool:

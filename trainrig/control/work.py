@@ -49,7 +49,7 @@ def sort_work(spec: Spec, status: Status) -> Work:
     if status.has_given_up:
         todo, unfinished = [], 0
     if todo and status.cluster:
-        ended = (*_expired_spares(status, status.cluster), *_released(spec, status, status.cluster))
+        ended = (*_expired_unused(spec, status, status.cluster), *_released(spec, status, status.cluster))
         vacated.update(dict.fromkeys(hosts_of(*ended), RunStatus.MOVED))
     leaving, are_reclaimed = _leaving(spec, status.cluster, vacated) if status.cluster else ((), False)
     return Work(followed, todo, cancelled, starting, unfinished + len(todo), leaving, are_reclaimed)
@@ -114,8 +114,10 @@ def _is_open(spec: Spec, status: Status, record: RunRecord) -> bool:
 
 
 def _has_succeeded(status: Status, record: RunRecord) -> bool:
-    seen = status.reports.get((attempt_id(record), lane_of(record)[0]))
-    return seen is not None and (seen.exit_code, seen.reason) == (0, None)
+    first, *others = (status.reports.get((attempt_id(record), host)) for host in lane_of(record))
+    if not first or (first.exit_code, first.reason) != (0, None):
+        return False
+    return all(seen and seen.exit_code == 0 and seen.reason in (None, "peer") for seen in others)
 
 
 def _needs_attempt(spec: Spec, status: Status, record: RunRecord, first: int) -> bool:
@@ -129,12 +131,22 @@ def _needs_attempt(spec: Spec, status: Status, record: RunRecord, first: int) ->
     return spec.rents and (record.status in VACATED or record.is_falling_back)
 
 
-def _expired_spares(status: Status, cluster: Cluster) -> list[Rental]:
-    """Returns replacements that met their first, short deadline while this process slept, and had no job."""
-    expired = [r for r in cluster.serving if r.why_ended == "gone" and r.bills_until > (r.deadline or 0) - 60]
-    if not (expired and (cluster.relaunches or cluster.moves)):
-        return []
-    used = used_machines(status)
+def _expired_unused(spec: Spec, status: Status, cluster: Cluster) -> list[Rental]:
+    """Returns machines that ended themselves while this process slept, before they had a job.
+
+    That is a replacement at its first, short deadline, or any machine after `limits.idle`.
+    """
+    idle, is_replacement = spec.owns and cluster.inventory.limits.idle, cluster.relaunches or cluster.moves
+    expired = [
+        r
+        for r in cluster.serving
+        if r.why_ended == "gone"
+        and (
+            (is_replacement and r.bills_until > (r.deadline or 0) - 60)
+            or (idle and r.bills_until - r.start >= idle)
+        )
+    ]
+    used = used_machines(status) if expired else set()
     return [rental for rental in expired if rental.machine_id not in used]
 
 

@@ -104,7 +104,7 @@ def _went_with_its_machine(host: HostOutcome) -> bool:
 
 
 def combine_outcomes(
-    hosts: Sequence[HostOutcome], deadline_passed: bool, was_aborted: bool = False
+    hosts: Sequence[HostOutcome], deadline_passed: bool, was_aborted: bool = False, under_mpi: bool = False
 ) -> RunOutcome:
     """Says how an attempt ended. It `was_aborted` if its start failed, and its hosts were told to stop it."""
     first, reasons = hosts[0], {host.reason for host in hosts}
@@ -122,9 +122,12 @@ def combine_outcomes(
     undecided = [host for host in hosts if host.state in ("unknown", "running") and not host.machine]
     if any(not (host.unreachable and first.fetched) or host in needed for host in undecided):
         return outcome(Status.QUEUED if first.waiting else Status.RUNNING, None)
-    if (first.exit_code, first.reason, failure) == (0, None, None) and all(
-        h.fetched or not h.machine for h in needed
-    ):
+    # Under MPI, the first host knows how every rank has ended, and then stops the other hosts.
+    is_cut_short = any(
+        h.reason or (h.machine and h.state != "ended") for h in (hosts[:1] if under_mpi else hosts)
+    )
+    are_lost = any(h.machine and not h.fetched for h in needed)
+    if first.exit_code == 0 and not (failure or is_cut_short or are_lost):
         return outcome(Status.SUCCEEDED)
     if "user" in reasons:
         return outcome(Status.STOPPED)
@@ -146,4 +149,7 @@ def combine_outcomes(
         or any(host.state == "absent" for host in hosts)
     ):
         return outcome(Status.UNSTARTED, UNKNOWN)
+    # Hosts are stopped when a peer's machine goes, also one whose own part is over.
+    if "peer" in reasons and (not failure or failure.reason) and any(h.machine == "reclaimed" for h in hosts):
+        return outcome(Status.RECLAIMED, TERMINATED)
     return outcome(Status.FAILED) if failure and failure.reason != "lost" else outcome(Status.LOST, UNKNOWN)
