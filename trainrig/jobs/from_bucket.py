@@ -51,7 +51,7 @@ def fetch_from_bucket(
         parts = snapshots.parts(snapshots.attempts())
         earlier = snapshots.earlier_manifest() if not parts else None
         if earlier and earlier["outcome"] and earlier["job"]["attempt"] == last.number:
-            ends = dict.fromkeys(range(len(last.hosts)), earlier["outcome"])  # Only rank 0 stored one.
+            ends = {rank: earlier["outcome"] for rank, _ in enumerate(last.hosts)}  # Only rank 0 wrote one.
         is_over = len(ends) == len(last.hosts) and not any(
             e.get("reason") in RESUMED_ELSEWHERE for e in ends.values()
         )
