@@ -14,6 +14,7 @@ cloud := $(foreach name,$(CLOUDS),$(if $(findstring $(name),$(named)),$(name)))
 rehearsing := $(if $(filter-out 0 no false,$(REHEARSE)),rehearse)
 NEEDS := $(addprefix $(VENV)/.with-,base $(cloud) $(rehearsing) $(filter board,$(MAKECMDGOALS)) $(if $(filter offers,$(MAKECMDGOALS)),$(CLOUDS)))
 EVERYTHING := $(VENV)/.with-everything
+SHELLCHECK := tests/images/test_shellcheck.py
 
 include trainrig/starter/tasks.mk
 
@@ -28,14 +29,14 @@ demo: $(VENV)/.with-base
 install: $(EVERYTHING)
 
 test: $(EVERYTHING)
-	$(BIN)/pytest --numprocesses 6 --dist loadfile $(value ARGS)
+	$(BIN)/pytest --numprocesses 6 --dist loadfile --ignore $(SHELLCHECK) $(value ARGS)
 
 check: $(EVERYTHING)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
-	$(BIN)/pytest -q tests/images/test_shellcheck.py
+	$(BIN)/pytest -q $(SHELLCHECK)
 
 test-system: $(EVERYTHING)
 	$(BIN)/pytest -m system --numprocesses 3 --dist loadgroup --timeout 3600 $(value ARGS)

@@ -1,5 +1,6 @@
 """Keeps every test, and all that it starts, on loopback and away from the user's own state."""
 
+import gc
 import os
 import runpy
 import shutil
@@ -49,6 +50,8 @@ def pytest_configure(config):
     # Without bytecode, each of the thousands of processes would compile all that it imports.
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
     sys.dont_write_bytecode = False
+    # A full collection walks all of the SDKs' objects, so frequent ones would slow the tests.
+    gc.set_threshold(50_000)
     runpy.run_path(str(GUARD / "sitecustomize.py"))
 
 

@@ -77,7 +77,7 @@ def play(seeds):
             raise AssertionError(f"seed {seed}: {history.case}, {sorted(history.script)}: {error}") from error
 
 
-@pytest.mark.parametrize("batch", [0, 1, *(pytest.param(n, marks=pytest.mark.chaos) for n in range(2, 8))])
+@pytest.mark.parametrize("batch", [0, *(pytest.param(n, marks=pytest.mark.chaos) for n in range(1, 8))])
 def test_the_promises_hold_in_random_histories(batch):
     play(range(batch * BATCH, (batch + 1) * BATCH))
 
@@ -114,8 +114,10 @@ def stop_in_a_changeover(**case):
     ("story", "shape"),
     [
         *((story, {}) for story in (notice, move, stop_in_a_changeover, detached_through_two_reclaims)),
-        (stop_in_a_changeover, GRID),
-        *(pytest.param(story, GRID, marks=pytest.mark.chaos) for story in (notice, move)),
+        *(
+            pytest.param(story, GRID, marks=pytest.mark.chaos)
+            for story in (notice, move, stop_in_a_changeover)
+        ),
     ],
 )
 def test_the_promises_hold_after_a_crash_at_every_step(story, shape, limit, restart_after):

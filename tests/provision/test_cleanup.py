@@ -4,8 +4,9 @@ from contextlib import contextmanager
 
 import pytest
 
-from tests.provision.steps import assert_nothing_left, ids, inventory, on_clouds, quiet, up
+from tests.provision.steps import CLOUDS, assert_nothing_left, ids, inventory, quiet, up
 from tests.support.rehearsal import eventually
+from tests.support.sampling import sampled
 from trainrig.provision import ledger, ownership
 from trainrig.provision.baking import bake, list_images
 from trainrig.provision.cleanup import delete_orphans, survey
@@ -25,7 +26,7 @@ def surveyed(provider):
     return survey(inventory(provider), rehearse=True)
 
 
-@on_clouds
+@sampled("provider", CLOUDS, quick="aws")
 def test_cleanup_deletes_orphans_and_spares_everything_else(cloud, provider, tmp_path):
     orphan = up(provider, name="orphan")
     orphaned = ids(cloud.resources())

@@ -222,6 +222,7 @@ def test_no_crash_leaves_anything(cloud, victims, tmp_path, monkeypatch, case):
 
 
 @pytest.mark.parametrize("name", SCENARIOS)
+@pytest.mark.chaos
 def test_the_campaign_covers_every_mutating_call(cloud, name):
     scenario = SCENARIOS[name]
     cloud.configure(**scenario.settings)

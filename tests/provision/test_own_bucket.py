@@ -3,9 +3,19 @@
 import boto3
 import pytest
 
-from tests.provision.steps import assert_nothing_left, inventory, launches, on_clouds, planned, quiet, up
+from tests.provision.steps import (
+    CLOUDS,
+    assert_nothing_left,
+    inventory,
+    launches,
+    on_clouds,
+    planned,
+    quiet,
+    up,
+)
 from tests.support.policies import all_but
 from tests.support.rehearsal import eventually
+from tests.support.sampling import sampled
 from trainrig.inventories.grants import USER
 from trainrig.inventories.loader import parse_inventory
 from trainrig.inventories.permissions import own_bucket_access
@@ -39,7 +49,7 @@ def test_the_default_lifetime_covers_the_duration(limits, duration, hours):
     assert typed.limits.lifetime == hours * 3600
 
 
-@on_clouds
+@sampled("provider", CLOUDS, quick="alibaba")
 def test_a_bucket_is_tagged_and_never_deleted_while_it_holds_anything(cloud, provider):
     cluster = up(provider, bucket=True)
     (bucket,) = of_kind(cloud, "bucket")

@@ -33,15 +33,30 @@ def test_the_node_asks_for_the_documented_role():
 @pytest.mark.parametrize(
     ("provider", "added", "machines"),
     [
-        ("aws", ["OwnRole", "Schedule"], {}),
+        pytest.param("aws", ["OwnRole", "Schedule"], {}, marks=pytest.mark.chaos),
         ("aws", ["OwnRole", "Schedule", "OwnBucket"], {"bucket": True}),
-        ("aws", ["OwnRole", "Schedule", "OwnBucket", "ShareBucket"], {"bucket": True, "role": "trainer"}),
-        ("alibaba", [], {}),
+        pytest.param(
+            "aws",
+            ["OwnRole", "Schedule", "OwnBucket", "ShareBucket"],
+            {"bucket": True, "role": "trainer"},
+            marks=pytest.mark.chaos,
+        ),
+        pytest.param("alibaba", [], {}, marks=pytest.mark.chaos),
         ("alibaba", ["OwnRole", "OwnBucket"], {"bucket": True}),
-        ("alibaba", ["PassRole", "OwnBucket", "ShareBucket"], {"bucket": True, "role": "trainer"}),
+        pytest.param(
+            "alibaba",
+            ["PassRole", "OwnBucket", "ShareBucket"],
+            {"bucket": True, "role": "trainer"},
+            marks=pytest.mark.chaos,
+        ),
         ("tpu", ["PassRole", "Firewalls", "OwnRole", "OwnBucket"], {"bucket": True}),
-        ("tpu", ["PassRole", "Firewalls", "OwnBucket"], {"bucket": True, "role": "trainer"}),
-        ("tpu", ["PassRole", "Firewalls"], {"queued": True}),
+        pytest.param(
+            "tpu",
+            ["PassRole", "Firewalls", "OwnBucket"],
+            {"bucket": True, "role": "trainer"},
+            marks=pytest.mark.chaos,
+        ),
+        pytest.param("tpu", ["PassRole", "Firewalls"], {"queued": True}, marks=pytest.mark.chaos),
         ("tpu", ["PassRole", "Subnet"], {"subnet": "lab", "security_groups": ["mine"]}),
     ],
 )

@@ -4,6 +4,7 @@ import psutil
 import pytest
 
 from tests.provision.steps import (
+    CLOUDS,
     assert_nothing_left,
     before_each_create,
     inventory,
@@ -20,6 +21,7 @@ from tests.provision.steps import (
     up,
 )
 from tests.support.rehearsal import eventually
+from tests.support.sampling import sampled
 from trainrig.inventories.providers import REGISTRY
 from trainrig.provision import ledger
 from trainrig.provision.aws.api import Api
@@ -92,7 +94,7 @@ def test_alibaba_returns_to_a_region_whose_network_it_has_deleted(cloud):
     assert relaunch(cluster).offer.region == first
 
 
-@on_clouds
+@sampled("provider", CLOUDS, quick="alibaba")
 @pytest.mark.parametrize("code", ["400 NeverSeenBefore", "500 NeverSeenBefore"])
 def test_an_unknown_refusal_goes_on_to_the_next_offer(cloud, provider, code, impatient):
     plan = planned(provider)

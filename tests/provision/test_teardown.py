@@ -6,6 +6,7 @@ from dataclasses import replace
 import pytest
 
 from tests.provision.steps import (
+    CLOUDS,
     assert_nothing_left,
     before_each_create,
     ids,
@@ -17,6 +18,7 @@ from tests.provision.steps import (
     up,
 )
 from tests.support.rehearsal import eventually
+from tests.support.sampling import sampled
 from trainrig.provision import client, ledger
 from trainrig.provision.errors import (
     GoingDown,
@@ -128,7 +130,7 @@ def test_without_permission_to_list_machines_nothing_is_called_gone(cloud, provi
     assert ledger.reload(cluster)
 
 
-@on_clouds
+@sampled("provider", CLOUDS, quick="tpu")
 @pytest.mark.parametrize(("fault", "kind"), [("unreachable", Unreachable), ("login_expired", LoginExpired)])
 def test_without_the_api_down_says_what_still_bills_and_until_when(cloud, provider, fault, kind):
     cluster = up(provider, limits={"lifetime": "2h30m"})

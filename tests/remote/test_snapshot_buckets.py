@@ -11,6 +11,7 @@ import pytest
 from benchmarks.relay import Relay
 from tests.support.buckets import KEY, SCHEMES
 from tests.support.rehearsal import eventually
+from tests.support.sampling import sampled
 from trainrig.remote.agent.records import read_record
 from trainrig.remote.buckets import ranges, upload
 from trainrig.remote.buckets.bucket import BucketError, Endpoint
@@ -58,7 +59,7 @@ def pull(run, bucket, older=False):
     return {path.removeprefix("output/"): data.decode().strip() for path, data in run.files().items()}
 
 
-@pytest.mark.parametrize("scheme", SCHEMES)
+@sampled("scheme", SCHEMES, quick="s3")
 @pytest.mark.parametrize("sees_the_fence", [True, False])
 def test_an_earlier_attempt_that_runs_on_replaces_and_prunes_nothing(runs, service, scheme, sees_the_fence):
     bucket, cut_off, resumed = service.open(f"{scheme}://b-1/run"), runs("cut-off"), runs("resumed")

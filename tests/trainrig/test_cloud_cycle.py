@@ -18,7 +18,7 @@ WRITES = ["--", "sh", "-c", "echo $TRAINRIG_WORLD_SIZE >$TRAINRIG_OUTPUT/hosts"]
     ("provider", "machines", "hosts"),
     [
         ("aws", {"count": 2}, 2),
-        ("alibaba", {}, 1),
+        pytest.param("alibaba", {}, 1, marks=pytest.mark.chaos),
         pytest.param("tpu", {"type": "v5litepod-16", "queued": True}, 4, marks=pytest.mark.chaos),
     ],
 )

@@ -36,6 +36,7 @@ def test_spot_run(rig, spot):
     spot.assert_empty()
 
 
+@pytest.mark.chaos
 def test_optuna_search(rig):
     take(rig, "optuna")
     said = rig("search.py", program="python").stdout

@@ -87,6 +87,7 @@ def test_init_writes_the_setting_and_plan_suggests_it_for_spot(rig, spot):
     assert "job.keras" not in rig("plan", "--rehearse", "--set", "machines.spot=false").text
 
 
+@pytest.mark.chaos
 def test_an_unseeded_split_comes_through_a_reclaim_with_honest_validation_scores(rig, spot):
     rig.share_installed_stacks()
     spot.inventory(

@@ -7,6 +7,7 @@ import pytest
 
 from tests.support.rehearsal import eventually
 from tests.support.rig import BIN
+from tests.support.sampling import sampled
 from trainrig.provision.loopback.hosts import stop_host
 
 RESULT = "open(os.environ['TRAINRIG_OUTPUT'] + '/result', 'w').write('precious')"
@@ -154,7 +155,7 @@ def test_discard_skips_the_fetch(rig):
     assert rig.record["status"] == "lost"
 
 
-@pytest.mark.parametrize("mishap", ["runs folder deleted", "computer restarted", "inventory broken"])
+@sampled("mishap", ["runs folder deleted", "computer restarted", "inventory broken"], "runs folder deleted")
 def test_down_still_fetches_after(rig, mishap):
     rig.inventory()
     rig("up")

@@ -52,7 +52,7 @@ toy-lib = {path = "lib"}
 @pytest.mark.parametrize(
     ("tables", "poetry"),
     [
-        (OWN_TABLES, None),
+        pytest.param(OWN_TABLES, None, marks=pytest.mark.chaos),
         pytest.param(OWN_TABLES, POETRY_1, marks=pytest.mark.system),
         pytest.param(OWN_TABLES, POETRY_2, marks=pytest.mark.system),
         pytest.param(STANDARD_TABLES, None, marks=pytest.mark.system),

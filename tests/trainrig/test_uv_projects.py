@@ -6,6 +6,7 @@ import pytest
 
 from tests.images.packages import commit_source
 from tests.images.stacks import Sandbox, rented, step_of
+from tests.support.sampling import sampled
 from trainrig.images.stack import StackError
 from trainrig.inventories.errors import TrainrigError
 
@@ -24,7 +25,7 @@ def lock(repo, *flags):
     repo.uv("lock", "--default-index", f"{repo.url}/main", *flags)
 
 
-@pytest.mark.parametrize("file", ["pyproject.toml", "uv.lock", "pylock.toml"])
+@sampled("file", ["pyproject.toml", "uv.lock", "pylock.toml"], quick="uv.lock")
 def test_a_marker_chooses_the_index_and_an_explicit_one_serves_nothing_else(repo, file):
     sources = """[tool.uv.sources]
 toy-burn = [{index = "cpu", marker = "os_name != 'posix'"}, {index = "cuda", marker = "os_name == 'posix'"}]

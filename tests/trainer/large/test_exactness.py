@@ -27,10 +27,10 @@ def counts(line):
     ("name", "mode"),
     [
         ("residual", "graph"),
-        ("stack", "xla"),
+        pytest.param("stack", "xla", marks=pytest.mark.chaos),
         ("stack", "eager"),
-        ("stack", "any batch"),
-        ("text", "graph"),
+        pytest.param("stack", "any batch", marks=pytest.mark.chaos),
+        pytest.param("text", "graph", marks=pytest.mark.chaos),
         ("siamese", "graph"),
         ("Subclassed", "eager"),
     ],

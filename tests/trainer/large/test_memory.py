@@ -18,7 +18,11 @@ def test_the_plain_peak_is_made_of_activations(plain_peak):
 
 @pytest.mark.parametrize(
     ("settings", "share"),
-    [({}, 0.45), ({"swap": 100, "recompute": False}, 0.3), ({"accumulate": 3, "recompute": False}, 0.45)],
+    [
+        ({}, 0.45),
+        ({"swap": 100, "recompute": False}, 0.3),
+        pytest.param({"accumulate": 3, "recompute": False}, 0.45, marks=pytest.mark.chaos),
+    ],
     ids=["default", "swapping alone", "accumulation alone"],
 )
 def test_the_peak_falls(peak_bytes, plain_peak, settings, share):
