@@ -19,7 +19,7 @@ from trainrig.provision.resources import Kind
 Phase = Literal["launching", "up", "going down"]
 EndReason = Literal["reclaimed", "gone", "moved", "idle", "failed", "lost", "down"]
 UNUSED = ("failed", "lost")
-"""How machines end that served no job: we gave them up, or the cloud took a spare before its turn."""
+"""The ends of machines that served no job: we gave up a "failed" one, and a "lost" spare ended unused."""
 PriceOf = Callable[[Offer], float | None]
 
 
@@ -254,7 +254,7 @@ class Cluster:
         return stop_margin((self.deadline or 0) - self.launched_at)
 
     def longest_margin(self) -> float:
-        """A job keeps the margin that it started with, although its deadline comes forward."""
+        """Returns the most time to save that a job may have, which stays if its deadline comes forward."""
         return stop_margin((self.expires_at or 0) - self.launched_at)
 
     def cost(self, since: float = 0) -> float | None:

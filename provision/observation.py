@@ -37,7 +37,7 @@ def _fate(client: ProviderClient, rental: Rental, machine: Resource | None, now:
         return None
     told = _history(client, rental, now) or MachineEnd(reclaimed=False, at=None)
     if told.reclaimed is None:
-        # The cloud has forgotten it. To guess at a reclaim may repeat a killed job, but gives none up.
+        # The cloud has forgotten it. Assuming a reclaim may repeat a killed job, but never abandons a run.
         is_early = told.at is not None and told.at < (rental.deadline or 0)
         is_reclaimed = is_early and rental.offer.market != "on-demand"
     else:

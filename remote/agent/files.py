@@ -53,6 +53,10 @@ def file_digest(path: str, end: int | None = None) -> str:
     return digest.hexdigest()
 
 
+def size_or_zero(path: str) -> int:
+    return os.path.getsize(path) if os.path.exists(path) else 0
+
+
 def write_all(descriptor: int, data: bytes | memoryview) -> None:
     """For many small files, where a file object would double the system calls."""
     while data:

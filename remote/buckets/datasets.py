@@ -14,12 +14,12 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from ..agent import paths
 from ..agent.disks import free_bytes, local_disk
-from ..agent.files import file_stat, make_room, remove_path, remove_with_empty_folders, walk
+from ..agent.files import file_stat, make_room, remove_path, remove_with_empty_folders, size_or_zero, walk
 from ..agent.folders import HEADROOM, SINGLE_FILE, FolderCopy, listing_key
 from ..agent.records import list_folder, read_record, write_record
 from ..agent.wire import BLOCK
 from .bucket import PARALLEL_TRANSFERS, Bucket, BucketError, ByteCounter, ObjectInfo, join
-from .ranges import Piece, complete_files, needs_ranges, size_here
+from .ranges import Piece, complete_files, needs_ranges
 
 if TYPE_CHECKING:
     from ..agent.folders import Listing
@@ -87,7 +87,7 @@ class _File(NamedTuple):
     crc32c: str | None = None
 
     def matches(self, path: str) -> bool:
-        return size_here(path) == self.pieces[-1].end and (not self.crc32c or _crc32c(path) == self.crc32c)
+        return size_or_zero(path) == self.pieces[-1].end and (not self.crc32c or _crc32c(path) == self.crc32c)
 
 
 class _Incoming:
@@ -105,7 +105,7 @@ class _Incoming:
         for name in list_folder(folder):
             if f"{folder}/{name}" not in self._large:
                 remove_path(f"{folder}/{name}")
-        self._begun = {path: size for path in self._large if (size := size_here(path))}
+        self._begun = {path: size for path in self._large if (size := size_or_zero(path))}
         self.missing_bytes = sum(file.pieces[-1].end for file in files.values()) - sum(self._begun.values())
 
     def download(self, counter: ByteCounter, adopt: Callable[[str, str], bool]) -> list[str]:
@@ -133,13 +133,13 @@ class _Incoming:
                 path: pool.submit(take, path)
                 for path in complete_files(self._bucket, self._large, counter.add)
             }
-        for path in (path for path, check in checks.items() if not check.result()):
-            # What an earlier download left may be the damaged part.
-            if not (
-                path in self._begun
-                and all(map(take, complete_files(self._bucket, {path: self._large[path]}, bool)))
-            ):
-                damaged.append(path)
+        failed = [path for path, check in checks.items() if not check.result()]
+        for path in failed:
+            if path in self._begun:  # What an earlier download left may be the damaged part.
+                list(complete_files(self._bucket, {path: self._large[path]}, bool))
+                if take(path):
+                    continue
+            damaged.append(path)
         return [self._files[path].name for path in damaged]
 
 

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import NamedTuple
 
+from ..agent.files import size_or_zero
 from .bucket import PARALLEL_TRANSFERS, Bucket, BucketError
 
 SPAN_BYTES = 8 << 20
@@ -83,13 +83,9 @@ def complete_files(
     bucket: Bucket, files: dict[str, list[Piece]], on_bytes: Callable[[int], object]
 ) -> Iterator[str]:
     """Appends what each file lacks, and yields its path once it is whole."""
-    spans = (span for path, pieces in files.items() for span in spans_from(path, size_here(path), pieces))
+    spans = (span for path, pieces in files.items() for span in spans_from(path, size_or_zero(path), pieces))
     for span, data in read_spans(bucket, spans, on_bytes):
         with open(span.name, "ab") as file:
             file.write(data)
         if span.end == files[span.name][-1].end:
             yield span.name
-
-
-def size_here(path: str) -> int:
-    return os.path.getsize(path) if os.path.exists(path) else 0

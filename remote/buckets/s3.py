@@ -87,10 +87,8 @@ class S3Bucket(Bucket):
         return [item["Prefix"][len(top) : -1] for item in found]
 
     def upload(self, source: str | bytes, key: str, on_bytes: Callable[[int], object] = bool) -> None:
-        file, watchers = (
-            io.BytesIO(source) if isinstance(source, bytes) else source,
-            [ProgressCallbackInvoker(on_bytes)],
-        )
+        file = io.BytesIO(source) if isinstance(source, bytes) else source
+        watchers = [ProgressCallbackInvoker(on_bytes)]
         with self._old_versions.displacing(key), self._client():
             self._transfers.upload(file, self._name, join(self._prefix, key), subscribers=watchers).result()
 

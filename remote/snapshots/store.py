@@ -6,7 +6,7 @@ import os
 import sys
 
 from ..agent import overflow, paths
-from ..agent.files import remove_path, write_all
+from ..agent.files import remove_path, size_or_zero, write_all
 from ..agent.records import write_anywhere
 from ..agent.wire import BLOCK, AgentError
 from .model import PROGRESS, decode_layer, decode_part, encode_layer
@@ -167,7 +167,8 @@ class Store:
             if (name := file.content) and not (may_be_here(name) and self.has(file)):
                 sizes[name] = max(file.size, sizes.get(name, 0))
         return [
-            (name, _size(self._receiving(name)) if may_be_here(name) else 0, n) for name, n in sizes.items()
+            (name, size_or_zero(self._receiving(name)) if may_be_here(name) else 0, n)
+            for name, n in sizes.items()
         ]
 
     def frames(self, wanted: Iterable[Range]) -> Iterator[Frame]:
@@ -305,10 +306,6 @@ class Store:
 def _folders(path: str) -> Iterator[str]:
     while path := path.rpartition("/")[0]:
         yield path
-
-
-def _size(path: str) -> int:
-    return os.path.getsize(path) if os.path.exists(path) else 0
 
 
 def _write_at(path: str, position: int, data: memoryview) -> None:

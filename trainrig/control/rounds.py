@@ -25,6 +25,8 @@ from trainrig.provision.spot_policy import Advice
 _PRICES_LAST_SECONDS = 900
 _CHANGEOVERS_PAID_FOR, _SHORTEST_OVERLAP_SECONDS = 3, 900
 """What the budget must buy of a replacement, besides the machines that still run."""
+_OVERLAP_HEADROOM = 1.1
+"""The money that is set aside for new machines buys this multiple of the overlap."""
 
 
 def ask(
@@ -195,13 +197,14 @@ def _make_room(
     ):
         return None
     needed = _overlap_seconds(cluster, offer)
-    set_aside = 1.1 * needed / 3600 * hourly_ceiling_of([offer] * count)
+    set_aside = _OVERLAP_HEADROOM * needed / 3600 * hourly_ceiling_of([offer] * count)
     target = rounded_down(
         offer, min(affordable_until(cluster, now, moving=rentals, set_aside=set_aside), 1e12)
     )
     later = tuple(rental for rental in rentals if (rental.deadline or 0) > target)
     # A move is called off before this deadline nears. A replacement is not, so it needs more room.
-    if later and target - now >= (1.1 if purpose == "move" else 2) * needed and can_hold(offer, target, now):
+    least = (_OVERLAP_HEADROOM if purpose == "move" else 2) * needed
+    if later and target - now >= least and can_hold(offer, target, now):
         return do.SetDeadline(later, int(target))
     return None
 
