@@ -6,6 +6,7 @@ import psutil
 import pytest
 
 from tests.support.rehearsal import eventually
+from tests.support.trees import files_with
 
 AWKWARD = [
     "a b",
@@ -176,7 +177,7 @@ def test_secrets_reach_set_up_and_job_and_are_kept_nowhere(rig, servers):
     done = rig("train", "--hosts", "a", "--", "python", "job.py", env={"TOKEN": secret})
     assert rig.log("a") == "***"
     assert secret not in done.text
-    assert not [p for p in rig.folder.rglob("*") if p.is_file() and secret.encode() in p.read_bytes()]
+    assert not files_with(secret, rig.folder)
 
 
 def test_files_outside_the_output_folder_come_home_too(rig, servers):

@@ -5,6 +5,7 @@ import signal
 import pytest
 
 from tests.remote.test_jobs import AWKWARD
+from tests.support.trees import below, files_with
 
 pytestmark = pytest.mark.skipif(not shutil.which("mpirun"), reason="OpenMPI is not installed")
 
@@ -53,13 +54,12 @@ def test_ranks_get_their_arguments_variables_and_secret_on_their_own_hosts(rig):
         assert seen["env"]["TRAINRIG_WORLD_SIZE"] == "2" and "TF_CONFIG" not in seen["env"]
         assert (seen["reversed"], seen["listed"]) == (SECRET[::-1], False)
     assert done.text.count("the token is") == 2 and SECRET not in done.text
-    files = [path for path in rig.folder.rglob("*") if path.is_file()]
-    assert not [path for path in files if SECRET.encode() in path.read_bytes()]
+    assert not files_with(SECRET, rig.folder)
 
     own_key, cluster_key = ranks[1]["keys"]
     assert cluster_key.startswith('from="127.0.0.1",')
     assert (homes[1] / ".ssh/authorized_keys").read_text() == f"{own_key}\n"
-    assert not list(homes[0].glob(".trainrig/**/key"))
+    assert not below(homes[0] / ".trainrig", "key")
 
 
 def test_a_killed_rank_ends_the_job(rig):

@@ -10,6 +10,7 @@ from tests.provision.steps import ssh_sources
 from tests.support.rehearsal import eventually
 from tests.support.sampling import sampled
 from tests.support.spot import CLOUDS
+from tests.support.trees import below
 
 WRITES = ["--", "sh", "-c", "echo $TRAINRIG_WORLD_SIZE >$TRAINRIG_OUTPUT/hosts"]
 
@@ -144,7 +145,7 @@ def test_a_baked_image_is_used_kept_and_deleted(rig, spot, provider):
     rig("train", *WRITES)
     image = rig("bake", "--json").json["id"]
     (home,) = spot.cloud.homes(spot.machine())
-    assert not [path for name in ("chain.py", "log") for path in home.rglob(name)]
+    assert not [path for name in ("chain.py", "log") for path in below(home, name)]
     assert "Kept 1 baked image" in rig("down").text
     assert f"Using the baked image {image}" in rig("run", "--rehearse", *WRITES).text
     assert [found["id"] for found in rig("bake", "--list", "--rehearse", "--json").json["images"]] == [image]

@@ -12,6 +12,7 @@ import trainrig
 from tests.support import chain
 from tests.support.controller import ControllerHost, detach
 from tests.support.rehearsal import eventually
+from tests.support.trees import contents
 
 
 def ssh_from(spot, controller):
@@ -25,7 +26,7 @@ def test_a_host_of_ones_own_recovers_through_a_crash_and_a_reboot(rig, spot):
     host = detach(
         rig, spot, steps=1500, env={"TOKEN": "hunter2-hunter2", "AWS_SECRET_ACCESS_KEY": "my-own-login"}
     )
-    files = {path: path.read_bytes() for path in host.state.rglob("*") if path.is_file()}
+    files = contents(host.state)
     (holder,) = (path for path, content in files.items() if b"hunter2" in content)
     assert holder.stat().st_mode & 0o777 == 0o600 and not any(
         b"my-own-login" in each for each in files.values()

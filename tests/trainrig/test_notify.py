@@ -12,6 +12,7 @@ import pytest
 
 from tests.support.inbox import TOKEN
 from tests.support.rehearsal import eventually
+from tests.support.trees import below, files_with
 from trainrig.cluster.addresses import with_addresses
 from trainrig.inventories.errors import InventoryError, TrainrigError
 from trainrig.inventories.loader import parse_inventory
@@ -60,8 +61,7 @@ def test_a_followed_run_is_told_once_and_the_address_is_nowhere(rig, servers, in
     (text,) = settled(rig, inbox)
     assert text.startswith(f"my project (<!channel>): Run {rig.record['id']} succeeded after 0:00:")
     assert text.endswith("Last metrics: ***_error 0.5, loss 0.25") and "<" not in inbox.requests[0][1]["text"]
-    files = [path for path in rig.folder.rglob("*") if path.is_file() and path != inventory]
-    assert TOKEN not in shown and not [path for path in files if TOKEN.encode() in path.read_bytes()]
+    assert TOKEN not in shown and files_with(TOKEN, rig.folder) == [inventory]
 
 
 def test_with_the_laptop_dead_the_host_tells_of_a_grid_in_one_message(rig, servers, inbox):
@@ -70,7 +70,7 @@ def test_with_the_laptop_dead_the_host_tells_of_a_grid_in_one_message(rig, serve
     env = {"TRAINRIG_NOTIFY": inbox.url, "TRAINRIG_STALL_SECONDS": 2}
     job = *rig.waiting_job(LOGS), "{lr}"
     running = rig.start("train", "--grid", "lr=2,1,9", *job, env=env)
-    eventually(lambda: len(list(rig.folder.glob("servers/a/**/attempt-1/notify.json"))) == 3)
+    eventually(lambda: len(below(rig.folder / "servers/a", "attempt-1/notify.json")) == 3)
     running.kill()
     rig.gate.touch()
     (text,) = settled(rig, inbox)
@@ -108,8 +108,7 @@ def test_a_followed_grid_on_two_hosts_is_one_message_though_one_host_is_done_ear
 def test_a_rented_run_tells_of_its_reclaim_and_its_cost_and_stores_no_address(rig, spot, inbox):
     spot.inventory(machines={"count": 2})
     running = spot.start_run(300, "--set", f"job.notify={inbox.url}").shows("step 7")
-    stored = [path for top in (rig.state, rig.project) for path in top.rglob("*.json")]
-    assert not [path for path in stored if TOKEN in path.read_text()]
+    assert not files_with(TOKEN, rig.state, rig.project)
     spot.reclaim(notice=30)
     running.ends()
     reclaim, end = inbox.awaits(2)

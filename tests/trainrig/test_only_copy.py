@@ -13,6 +13,7 @@ import pytest
 from tests.support.rehearsal import eventually
 from tests.support.sampling import sampled
 from tests.support.spot import CLOUDS
+from tests.support.trees import below
 from trainrig.remote.agent.protocol import Storage
 from trainrig.remote.storage import open_storage
 from trainrig.results.code import COPY_LIMIT
@@ -181,7 +182,7 @@ def test_damaged_code_writes_nowhere_else_and_does_not_hold_the_results_back(rig
         bucket.write(key, archive.getvalue())
     go_to_another_computer(rig)
     assert "is damaged" in rig("down", "--rehearse", "--yes").text
-    assert model(rig) == "first first;" and not list(rig.folder.rglob("outside"))
+    assert model(rig) == "first first;" and not below(rig.folder, "outside")
 
 
 @pytest.mark.chaos

@@ -4,13 +4,14 @@ import os
 import shutil
 
 from tests.support.rehearsal import eventually
+from tests.support.trees import below
 
 SIZE = 5_000_000
 APPENDS = "sh", "-c", "wc -c <model.bin; printf {n} >>model.bin"
 
 
 def large_files(host):
-    return sorted(path.name for path in host.home.rglob("*.bin") if "snapshots" not in path.parts)
+    return sorted(path.name for path in below(host.home, "*.bin") if "snapshots" not in path.parts)
 
 
 def test_trials_that_write_into_a_large_project_file_each_start_from_the_original(rig, servers):
@@ -48,7 +49,7 @@ def test_waiting_runs_share_one_copy_that_nothing_can_change(rig, servers):
     rig("exec", "--hosts", "a", "--", "printf more >>model.bin")
     rig.gate.touch()
     eventually(lambda: len(list(host.home.glob(".trainrig/hosts/*/runs/*/attempt-1/end.json"))) == 5, 60)
-    assert sorted(log.read_text().strip() for log in host.home.rglob("attempt-1/log")) == [
+    assert sorted(log.read_text().strip() for log in below(host.home, "attempt-1/log")) == [
         *[str(SIZE)] * 4,
         "started",
     ]

@@ -8,6 +8,7 @@ import trainrig
 from tests.support.controller import ENDLESS, ControllerHost, detach
 from tests.support.rehearsal import eventually
 from tests.support.spot import CLOUDS
+from tests.support.trees import below
 from trainrig.provision.aws.api import Api, tag_specifications
 from trainrig.provision.errors import Denied
 from trainrig.provision.provider import Access
@@ -196,7 +197,7 @@ def test_a_controller_gives_a_replacement_the_data_of_a_folder_that_it_never_saw
     job = f"until [ -e {rig.gate} ]; do sleep 0.1; done; cp input/cat $TRAINRIG_OUTPUT"
     rig("run", "--rehearse", "--detach", "--", "sh", "-c", job)
     host = ControllerHost(rig, spot.cloud)
-    assert not list(host.state.rglob("cat"))
+    assert not below(host.state, "cat")
     host.reclaim()
     eventually(lambda: len(host.records()[0]["attempts"]) == 2, 90)
     rig.gate.touch()

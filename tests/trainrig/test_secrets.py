@@ -5,6 +5,7 @@ import shutil
 
 import pytest
 
+from tests.support.trees import files_with
 from trainrig.cluster.secrets import without_secrets
 from trainrig.inventories.errors import TrainrigError
 from trainrig.inventories.schema import Inventory
@@ -22,10 +23,6 @@ with open(f"{output}/metrics.jsonl", "w") as log:
     for step in range(3):
         print(json.dumps({"step": step, f"loss_{token}": 1 / (1 + step)}), file=log)
 """
-
-
-def files_with(text, *folders):
-    return [p for top in folders for p in top.rglob("*") if p.is_file() and text.encode() in p.read_bytes()]
 
 
 def test_a_secret_that_is_typed_out_is_stored_nowhere_and_the_run_resumes_with_a_new_value(rig):

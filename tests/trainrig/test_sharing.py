@@ -8,6 +8,7 @@ import pytest
 
 from tests.support.cards import Cards
 from tests.support.rehearsal import eventually
+from tests.support.trees import files_with
 from trainrig.inventories.errors import TrainrigError
 from trainrig.jobs.devices import as_flag
 
@@ -148,7 +149,7 @@ def test_the_queue_keeps_its_order_its_code_and_its_secrets_with_no_one_attached
     runs.append(lab.detach("e", "--queue"))
     assert [lab.record(run)["status"] for run in runs] == ["running", *["queued"] * 4]
     assert "--queue" in lab.start("f").ends(1).text
-    assert not [p for p in server.folder.rglob("*") if p.is_file() and secret.encode() in p.read_bytes()]
+    assert not files_with(secret, server.folder)
 
     jobs = rig("status", "--json").json["clusters"][0]["jobs"]
     assert [(job["run"], job["place"]) for job in jobs] == list(zip(runs, [None, 1, 2, 3, 4], strict=True))
