@@ -13,6 +13,10 @@ class Unreachable(RemoteError):
     """No connection, or it dropped or stalled. Trying again may help."""
 
 
+class SourceChanged(RemoteError):
+    """A file of this computer was changed or deleted after it was listed. A new listing may help."""
+
+
 class LoginRefused(RemoteError):
     """The host accepts none of our keys. A machine that is still booting may do so soon."""
 

@@ -23,6 +23,9 @@ if TYPE_CHECKING:
     from .channel import Channel
     from .wire import Frame, Json
 
+    Written = tuple[int, int, list[str]]
+    """The numbers of files and bytes, and the paths that were deleted at the source before their turn."""
+
 _RESTED_SECONDS = 2
 """A partial file that has not grown for this long belongs to no copy that is still going."""
 
@@ -40,7 +43,7 @@ def send(channel: Channel, project: str, sources: list[str], held: list[Json]) -
         channel.send(header, block)
 
 
-def receive(channel: Channel, project: str, destination: str, names: list[str]) -> list[int]:
+def receive(channel: Channel, project: str, destination: str, names: list[str]) -> Written:
     return write(channel.upload(), _on_host(project, destination), names)
 
 
@@ -80,18 +83,24 @@ def read(sources: list[str], held: Sequence[Json] = ()) -> Iterator[Frame]:
             yield entry, b""
             continue
         part = next((part for part in held if part["of"] == entry), {})
-        start = part["start"] if part and file_digest(path, part["start"]) == part["digest"] else 0
-        with open(path, "rb") as file:
-            yield {**entry, "start": file.seek(start), "token": part.get("token")}, b""
-            while block := file.read(BLOCK):
-                yield {"more": True}, block
-        yield {"more": False}, b""
+        try:
+            start = part["start"] if part and file_digest(path, part["start"]) == part["digest"] else 0
+            with open(path, "rb") as file:
+                yield {**entry, "start": file.seek(start), "token": part.get("token")}, b""
+                while block := file.read(BLOCK):
+                    yield {"more": True}, block
+            yield {"more": False}, b""
+        except FileNotFoundError as error:
+            yield _gone(path, entry, error), b""
 
 
-def write(frames: Iterator[Frame], destination: str, names: list[str]) -> list[int]:
-    """`names` has one for each source. Returns the numbers of files and bytes."""
-    into, files, size = _goes_into(destination, names), 0, 0
+def write(frames: Iterator[Frame], destination: str, names: list[str]) -> Written:
+    """`names` has one for each source."""
+    into, files, size, gone = _goes_into(destination, names), 0, 0, []
     for entry, _ in frames:
+        if entry["kind"] == "gone":
+            gone.append(entry["path"])
+            continue
         if into:
             os.makedirs(destination, exist_ok=True)
         path = _place(entry, destination, names, into)
@@ -100,7 +109,7 @@ def write(frames: Iterator[Frame], destination: str, names: list[str]) -> list[i
         else:
             size += _write_file(path, entry, frames)
             files += 1
-    return [files, size]
+    return files, size, gone
 
 
 def _goes_into(destination: str, names: list[str]) -> bool:
@@ -164,12 +173,20 @@ def _entries_at(path: str, info: os.stat_result, entry: Json) -> Iterator[tuple[
     elif stat.S_ISDIR(info.st_mode):
         yield path, {**entry, "kind": "folder"}
         for name in sorted(os.listdir(path)):
-            child = os.path.join(path, name)
-            yield from _entries_at(
-                child, os.lstat(child), {**entry, "parts": [*entry["parts"], host_name(name)]}
-            )
+            child, inner = os.path.join(path, name), {**entry, "parts": [*entry["parts"], host_name(name)]}
+            try:
+                yield from _entries_at(child, os.lstat(child), inner)
+            except FileNotFoundError as error:
+                yield child, _gone(child, inner, error)
     elif stat.S_ISREG(info.st_mode):
         yield path, {**entry, "kind": "file", "size": info.st_size}
+
+
+def _gone(path: str, entry: Json, error: FileNotFoundError) -> Json:
+    """A job may delete from a folder while it is copied, but a source that was named must be there."""
+    if not entry["parts"]:
+        raise error
+    return {"kind": "gone", "path": host_name(path)}
 
 
 def _write_file(path: str, entry: Json, frames: Iterator[Frame]) -> int:

@@ -104,9 +104,15 @@ def listing_key(version: str) -> str:
     return f"{version.partition('/')[2]}.json"
 
 
+def incoming(version: str) -> str:
+    """Returns the name of the tree that the contents are pushed to. All versions of a folder share it."""
+    return f"data/{version.partition('/')[0]}/incoming"
+
+
 def lacking(version: str, listing: Listing) -> list[str]:
-    """Returns the digests of the contents that are to be pushed to the folder's `incoming`."""
-    copy = FolderCopy(paths.HOST, version, listing)
+    """Returns the digests of the contents that are to be pushed."""
+    with trees.without_pushes(incoming(version)):
+        copy = FolderCopy(paths.HOST, version, listing)
     if copy.missing and copy.missing_bytes + HEADROOM > (free := shutil.disk_usage(paths.HOST).free):
         raise AgentError(
             f"`job.data` needs {copy.missing_bytes / 1e9:.1f} GB and 1 GB to spare, but {paths.HOST} has "
@@ -115,12 +121,14 @@ def lacking(version: str, listing: Listing) -> list[str]:
     return copy.missing
 
 
-def link(run: str, path: str, version: str, listing: Listing) -> None:
-    """Takes in what was pushed, and gives the run this version at `path`."""
-    copy = FolderCopy(paths.HOST, version, listing)
-    trees.remove(os.path.relpath(copy.incoming, paths.HOST))
-    if copy.missing:
-        raise AgentError(f"the files for {path} changed while they were being sent. Try again.")
-    copy.assemble()
+def link(run: str, path: str, version: str, listing: Listing) -> bool:
+    """Takes in what was pushed, and gives the run this version at `path`. False if contents are missing."""
+    with trees.without_pushes(incoming(version)):
+        copy = FolderCopy(paths.HOST, version, listing)
+        if copy.missing:
+            return False
+        trees.remove(incoming(version))
+        copy.assemble()
     record = f"{paths.RUNS}/{run}/data.json"
     write_record(record, {**(read_record(record) or {}), path: copy.target})
+    return True

@@ -11,6 +11,7 @@ import re
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
+from stat import S_ISREG
 
 from .records import read_record
 from .tables import AXES, is_training_log, number_in_text, table_rows, with_axes
@@ -35,15 +36,19 @@ def find_sources(output: Path, work: Path | None = None) -> list[Source]:
     """The first kind that the job wrote. Where two sources hold the same name, the earlier one counts."""
     if own := [[output / name] for name in _OWN_FILES if (output / name).is_file()]:
         return own
-    found = [
-        path
+    named = (
+        Path(folder, name)
         for top in filter(None, (output, work))
         for folder, _, names in os.walk(top)
         for name in names
         if name.lower().endswith(("metrics.jsonl", ".csv", ".tsv", ".log")) or ".tfevents." in name
-        if (path := Path(folder, name)).is_file()
-    ]
-    found.sort(key=lambda path: (path.stat().st_mtime_ns, path))
+    )
+    changed_at = {}
+    for path in named:
+        with suppress(OSError):  # The job may be rotating its logs.
+            if S_ISREG((status := path.stat()).st_mode):
+                changed_at[path] = status.st_mtime_ns
+    found = sorted(changed_at, key=lambda path: (changed_at[path], path))
     logs = [p for p in found if p.suffix == ".jsonl"] or [p for p in found if is_training_log(p)]
     events = [path for path in found if ".tfevents." in path.name]
     return _joined(logs)[:_MAX_SOURCES] or ([events] if events else [])

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import time
+from contextlib import suppress
 from stat import S_ISLNK
 
 from ..snapshots.changes import Scope
@@ -56,8 +57,9 @@ def gather_made_in_logins(project: str, since: float) -> dict[str, int]:
     for path, status in scope.walk():
         name = path[len("copy/") :] if path.startswith("copy/") else path
         if status.st_ctime >= since and not pushed.get(name) and not path.endswith(".pyc"):
-            overflow.keep(f"{root}/{path}", f"{root}/made", name)
-            sizes[name] = status.st_size
+            with suppress(FileNotFoundError):  # What a login left running may have deleted it.
+                overflow.keep(f"{root}/{path}", f"{root}/made", name)
+                sizes[name] = status.st_size
     return sizes
 
 

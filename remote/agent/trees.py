@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import time
+from contextlib import contextmanager
 
 from . import paths
 from .files import make_room, remove_path, remove_with_empty_folders
@@ -12,6 +13,8 @@ from .transfer import Receiver, find_unfinished
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from collections.abc import Iterator
+
     from .channel import Channel
     from .transfer import Unfinished
     from .wire import Frame, Json
@@ -62,11 +65,8 @@ def file_stats(tree: str) -> dict[str, str]:
 
 def unfinished(tree: str) -> Unfinished | None:
     """Ends a push that has stalled, so that its files are on record, and returns what it left of the last."""
-    lock = lock_tree(tree)
-    try:
+    with without_pushes(tree):
         return find_unfinished(_staging(tree))
-    finally:
-        _unlock(lock)
 
 
 def _staging(tree: str) -> str:
@@ -200,6 +200,16 @@ def lock_tree(tree: str, may_be_ended: bool = True) -> int:
     if may_be_ended:
         os.write(lock, str(os.getpid()).encode())
     return lock
+
+
+@contextmanager
+def without_pushes(tree: str) -> Iterator[None]:
+    """Waits for a push that is alive, ends one that has stalled, and keeps others out during the block."""
+    os.ftruncate(lock := lock_tree(tree), 0)  # With no process named, others wait however long this takes.
+    try:
+        yield
+    finally:
+        os.close(lock)
 
 
 def _unlock(lock: int) -> None:

@@ -8,6 +8,7 @@ import time
 from stat import S_ISDIR, S_ISLNK, S_ISREG
 
 from ..agent.files import file_stat
+from ..agent.records import list_folder
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -82,7 +83,7 @@ class Scope:
         for _ in self.walk(enter=folders.append):
             pass
         found = (folder for folder in folders if folder not in self.roots and folder not in self.unreadable)
-        return [folder for folder in found if not os.listdir(f"{self.run}/{folder}")]
+        return [folder for folder in found if not list_folder(f"{self.run}/{folder}")]
 
     def tokens(self) -> dict[str, str]:
         return {path: file_stat(status) for path, status in self.walk()}

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from trainrig.remote.agent import trees
 from trainrig.remote.agent.files import size_of
 from trainrig.remote.agent.transfer import RESUMED_FROM_BYTES, Outgoing, pack, resume
-from trainrig.remote.errors import RemoteError
+from trainrig.remote.errors import RemoteError, SourceChanged
 from trainrig.remote.progress import Progress, no_progress
 from trainrig.remote.session import Frame, Session
 from trainrig.remote.sync.tree import Tree
@@ -87,7 +87,7 @@ def push(
 
     reply = session.retry(attempt)
     if changed := reply["changed"]:
-        raise RemoteError(
+        raise SourceChanged(
             f"{tree.files[changed[0]].source} changed while it was being sent.",
             "Try again once it is complete, or name it in .trainrigignore.",
         )

@@ -4,18 +4,22 @@ from __future__ import annotations
 
 import hashlib
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
+from typing import TypeVar
 
 from trainrig.remote.agent.files import inner_link, size_of
 from trainrig.remote.agent.transfer import Outgoing
-from trainrig.remote.errors import RemoteError
+from trainrig.remote.errors import RemoteError, SourceChanged
 from trainrig.remote.sync.ignore import Ignore, missing_submodules, project_rules
 from trainrig.remote.sync.patterns import Rules
 
 FOLDER = "0:0:folder"
+_LISTINGS = 3
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -25,6 +29,8 @@ class Tree:
     """Links that lead out of the tree, and things that are no files, each described."""
     ignored: list[str] = field(default_factory=list)
     """What is left out only because Git ignores it. Folders end in a slash."""
+    list_again: Callable[[], Tree] | None = field(default=None, compare=False, repr=False)
+    """Set for a folder that the user may still be editing. A run's copy of it must never change."""
 
     @cached_property
     def version(self) -> str:
@@ -34,6 +40,17 @@ class Tree:
     @cached_property
     def size(self) -> int:
         return sum(size_of(file.stat) for file in self.files.values())
+
+    def use(self, work: Callable[[Tree], T]) -> T:
+        """Calls `work` with this listing, and with a new one if it finds that a file has changed since."""
+        tree = self
+        for _ in range(_LISTINGS - 1):
+            if not self.list_again:
+                break
+            with suppress(SourceChanged):
+                return work(tree)
+            tree = self.list_again()
+        return work(tree)
 
 
 def scan_project(project: Path, never: tuple[str, ...] = ("runs",)) -> Tree:
@@ -73,16 +90,20 @@ def _scan(root: Path, rules: Ignore, read_rules: bool = True) -> Tree:
                 if here.is_git_ignored(os.fsencode(child), is_folder):
                     ignored.append(child + "/" * is_folder)
                 continue
-            if is_folder:
-                yield from walk(entry.path, child, here)
-            elif entry.is_file(follow_symlinks=False):
-                yield Outgoing(child, entry.path, source_stat(entry.stat()))
-            elif not entry.is_symlink():
-                left_out.append(f"{child} (not a regular file)")
-            elif (target := inner_link(str(root), child)) is not None:
-                yield Outgoing(child, entry.path, f"0:0:link:{target}", link=target)
-            else:
-                left_out.append(f"{child} -> {os.readlink(entry.path)} (a link that leaves the project)")
+            try:
+                if is_folder:
+                    yield from walk(entry.path, child, here)
+                elif entry.is_file(follow_symlinks=False):
+                    yield Outgoing(child, entry.path, source_stat(entry.stat()))
+                elif not entry.is_symlink():
+                    left_out.append(f"{child} (not a regular file)")
+                elif (target := inner_link(str(root), child)) is not None:
+                    yield Outgoing(child, entry.path, f"0:0:link:{target}", link=target)
+                else:
+                    left_out.append(f"{child} -> {os.readlink(entry.path)} (a link that leaves the project)")
+            except FileNotFoundError as error:
+                if error.filename != entry.path:  # An entry itself may go, like an editor's temporary file.
+                    raise
 
     try:
         return Tree({file.path: file for file in walk(str(root), "", rules)}, left_out, sorted(ignored))

@@ -169,7 +169,8 @@ def _copy_project(code: Tree, copy: Path) -> Path:
         elif size_of(file.stat) > _LARGEST_COPY:
             (copy / path).symlink_to(file.source)
         else:
-            shutil.copy(file.source, copy / path)
+            with suppress(FileNotFoundError):  # It has been deleted since the listing.
+                shutil.copy(file.source, copy / path)
     return copy
 
 

@@ -24,7 +24,7 @@ from trainrig.provision.cluster import Cluster
 from trainrig.remote.agent.files import file_digest, size_of
 from trainrig.remote.agent.transfer import Outgoing
 from trainrig.remote.session import Session
-from trainrig.remote.sync.push import Difference, SharedFrames, compare, push, total_size
+from trainrig.remote.sync.push import UNKNOWN, Difference, SharedFrames, compare, push, total_size
 from trainrig.remote.sync.tree import Tree, scan_folder, scan_project
 
 LARGE_BYTES = 500_000_000
@@ -79,10 +79,16 @@ def list_project(context: Context, inventory: Inventory | None = None) -> Tree:
             f"Everything in {project} would be sent to the hosts.", "Run this in your project's own folder."
         )
     state = ledger.home()
-    never = ("runs", state.relative_to(project).as_posix()) if state.is_relative_to(project) else ("runs",)
-    tree = scan_project(project, (*never, *(paths_in_project(project, inventory) if inventory else ())))
-    for path in list(inventories_with_addresses(project, tree, Path(context.inventory or project))):
-        del tree.files[path]
+    own = ("runs", state.relative_to(project).as_posix()) if state.is_relative_to(project) else ("runs",)
+    never = (*own, *(paths_in_project(project, inventory) if inventory else ()))
+
+    def scan() -> Tree:
+        tree = scan_project(project, never)
+        for path in list(inventories_with_addresses(project, tree, Path(context.inventory or project))):
+            del tree.files[path]
+        return replace(tree, list_again=scan)
+
+    tree = scan()
     for description in tree.left_out[:10]:
         context.warn(f"Not sent: {description}")
     if len(tree.left_out) > 10:
@@ -92,7 +98,13 @@ def list_project(context: Context, inventory: Inventory | None = None) -> Tree:
 
 def send_workspace(group: ConnectionGroup, workspace: Workspace, command: str = "") -> list[Difference]:
     """Sends the project, and the trainer if `command` may use it. Returns what each host lacked."""
-    inventory, trees = workspace.inventory, {group.copy: workspace.code}
+    return workspace.code.use(lambda code: _send(group, workspace, code, command))
+
+
+def _send(group: ConnectionGroup, workspace: Workspace, code: Tree, command: str) -> list[Difference]:
+    inventory, trees, is_retry = workspace.inventory, {group.copy: code}, code is not workspace.code
+    if is_retry and _with_script_digests(inventory, code) != inventory:
+        raise TrainrigError("A file that `stack.setup` names has changed since this began.", "Try again.")
     uses_trainer = inventory.job.keras or "trainer" in (command or " ".join(inventory.job.command))
     if uses_trainer or (inventory.stack.tensorflow or "").lower() != "none":
         trees[LIBRARY] = scan_folder(
@@ -101,7 +113,7 @@ def send_workspace(group: ConnectionGroup, workspace: Workspace, command: str = 
     shared = SharedFrames() if len(group.sessions) > 1 else None
 
     def send(session: Session) -> Difference:
-        held = group.info[session].trees
+        held = dict.fromkeys(trees, UNKNOWN) if is_retry else group.info[session].trees
         lacking = {name: compare(session, name, tree, held[name]) for name, tree in trees.items()}
         for name, tree in trees.items():
             for kept in push(session, name, tree, lacking[name], progress.part((session, name)), shared):

@@ -34,6 +34,7 @@ if TYPE_CHECKING:
     from trainrig.workflows.claim import ClaimedRun
 
 _PASSED_ON = ("TRAINRIG_RESULTS_GB", "TRAINRIG_STALL_SECONDS")
+_TEMPORARY = b"*.lock\n.partial-*\n"
 
 
 def prepare_controller(context: Context, cluster: Cluster, plan: LaunchPlan, workspace: Workspace) -> Cluster:
@@ -58,7 +59,7 @@ def hand_over(context: Context, cluster: Cluster, claimed: ClaimedRun, **orders:
     controller = replace(controller_of(cluster), runs=tuple(run.id for run in runs), storage=storage or {})
     files = {f"project/{path}": file for path, file in code.files.items()}
     for run in runs:
-        files |= scan_folder(run.folder, f"project/runs/{run.id}/", b"/.trainrig/code\n*.lock\n").files
+        files |= scan_folder(run.folder, f"project/runs/{run.id}/", b"/.trainrig/code\n" + _TEMPORARY).files
         files[f"project/runs/{run.id}/.trainrig/code"] = Outgoing("", "", "0:0:link:../../..", "../../..")
     cluster = ledger.record(cluster, ControllerChanged(controller))
     try:
@@ -102,7 +103,9 @@ def outlive(context: Context, cluster: Cluster) -> Cluster:
 
 def _send(context: Context, cluster: Cluster, files: Mapping[str, Outgoing]) -> None:
     """Sends the cluster's record and its SSH key with these files. `origin.json` is about this computer."""
-    folder = scan_folder(ledger.folder(cluster), f"home/clusters/{cluster.id}/", b"origin.json\n*.lock\n")
+    folder = scan_folder(
+        ledger.folder(cluster), f"home/clusters/{cluster.id}/", b"origin.json\n" + _TEMPORARY
+    )
     named = {**files, **folder.files}
     tree = Tree({path: Outgoing(path, file.source, file.stat, file.link) for path, file in named.items()})
     machine = machine_of(cluster)

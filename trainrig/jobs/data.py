@@ -32,6 +32,7 @@ from trainrig.remote.sync.tree import Tree, source_stat
 from trainrig.results.code import data_versions
 from trainrig.results.runs import RunFolder
 
+_PUSH_TRIES = 3
 _uploading = threading.Lock()
 """An upload outlives a machine that is reclaimed, and the replacement waits for it."""
 
@@ -98,19 +99,22 @@ def upload_data(
 def push_data(group: ConnectionGroup, data: Mapping[str, DataFolder], run: RunFolder) -> None:
     """Sends each host the contents that it lacks over SSH, for a job that has no bucket."""
 
+    def send_folder(session: Session, path: str, folder: DataFolder) -> None:
+        # A command that sends another version of the folder at the same time may clear away what we sent.
+        for _ in range(_PUSH_TRIES):
+            digests = session.call(folders.lacking, folder.version, folder.listing)
+            if lacking := [folder.contents[digest] for digest in digests]:
+                name, tree = folders.incoming(folder.version), Tree({file.path: file for file in lacking})
+                push(session, name, tree, Difference(lacking, []), progress.part((session, path)))
+            if session.call(folders.link, run.id, path, folder.version, folder.listing):
+                return
+        raise RemoteError(
+            f"{session.host.name}: the files for {path} changed while they were being sent.", "Try again."
+        )
+
     def send(session: Session) -> None:
         for path, folder in data.items():
-            lacking = [
-                folder.contents[each]
-                for each in session.call(folders.lacking, folder.version, folder.listing)
-            ]
-            if lacking:
-                name, tree = (
-                    f"data/{folder.version.partition('/')[0]}/incoming",
-                    Tree({f.path: f for f in lacking}),
-                )
-                push(session, name, tree, Difference(lacking, []), progress.part((session, path)))
-            session.call(folders.link, run.id, path, folder.version, folder.listing)
+            send_folder(session, path, folder)
 
     if gone := [path for path, folder in data.items() if not folder.listing]:
         raise _changed(gone[0], run.id)

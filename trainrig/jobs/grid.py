@@ -99,7 +99,8 @@ def reopen_trials(
             withdraw_stop(run)
         record = run.read()
         spec = replace(spec, command=tuple(record.command), params=record.params)
-        trials.append(Trial(*save_spec(context, spec, run, new_code)))
+        run, spec = save_spec(context, spec, run, new_code)  # The others copy the first trial's code.
+        trials.append(Trial(run, spec))
     return trials
 
 

@@ -13,6 +13,7 @@ from trainrig.inventories.files import write_atomically
 from trainrig.remote.agent.files import file_stat, size_of
 from trainrig.remote.agent.records import read_record
 from trainrig.remote.agent.transfer import Outgoing
+from trainrig.remote.errors import SourceChanged
 from trainrig.remote.sync.tree import FOLDER, Tree
 from trainrig.results.runs import RunFolder
 
@@ -22,21 +23,21 @@ COPY_LIMIT = 64 << 20
 
 
 def save_code(run: RunFolder, tree: Tree, earlier: RunFolder | None) -> Tree:
-    """Files that an `earlier` run holds unchanged are linked to its copy."""
-    folder = run.private / "code"
-    shutil.rmtree(folder, ignore_errors=True)
-    shared = _listing(earlier) if earlier and earlier != run else {}
-    files, folders = {}, set()
-    for path, file in tree.files.items():
-        if _is_copied(file.stat, file.link):
-            copy = f"{folder}/{path}"
-            if (parent := os.path.dirname(copy)) not in folders:
-                os.makedirs(parent, exist_ok=True)
-                folders.add(parent)
-            same = earlier and shared.get(path, [None])[0] == file.stat
-            _copy(file, copy, f"{earlier.private}/code/{path}" if earlier and same else None)
-            file = Outgoing(path, copy, file.stat)
-        files[path] = file
+    """Files that an `earlier` run holds unchanged are linked to its copy.
+
+    The code that the run had stays until the new copy is whole.
+    """
+    folder, staging = run.private / "code", run.private / "code.partial"
+    try:
+        tree = tree.use(lambda listed: _copy_all(listed, staging, earlier if earlier != run else None))
+        shutil.rmtree(folder, ignore_errors=True)
+        staging.rename(folder)
+    finally:
+        shutil.rmtree(staging, ignore_errors=True)
+    files = {
+        path: Outgoing(path, f"{folder}/{path}", file.stat) if _is_copied(file.stat, file.link) else file
+        for path, file in tree.files.items()
+    }
     listing = {path: [file.stat, file.link] for path, file in files.items()}
     write_atomically(run.private / "code.json", json.dumps({"format": FORMAT, "files": listing}))
     return Tree(files, tree.left_out, tree.ignored)
@@ -84,6 +85,20 @@ def _listing(run: RunFolder) -> dict[str, list[str | None]]:
     return files
 
 
+def _copy_all(tree: Tree, folder: Path, earlier: RunFolder | None) -> Tree:
+    shutil.rmtree(folder, ignore_errors=True)
+    folder.mkdir(parents=True)
+    shared, parents = _listing(earlier) if earlier else {}, set()
+    for path, file in tree.files.items():
+        if _is_copied(file.stat, file.link):
+            if (parent := os.path.dirname(copy := f"{folder}/{path}")) not in parents:
+                os.makedirs(parent, exist_ok=True)
+                parents.add(parent)
+            same = earlier and shared.get(path, [None])[0] == file.stat
+            _copy(file, copy, f"{earlier.private}/code/{path}" if earlier and same else None)
+    return tree
+
+
 def _copy(file: Outgoing, copy: str, same_as: str | None) -> None:
     try:
         if same_as and file.stat.startswith(f"{file_stat(os.stat(same_as))}:"):
@@ -96,7 +111,8 @@ def _copy(file: Outgoing, copy: str, same_as: str | None) -> None:
         os.chmod(copy, status.st_mode & 0o777)
         os.utime(copy, ns=(status.st_atime_ns, status.st_mtime_ns))
     except OSError as error:
-        raise TrainrigError(f"Cannot keep a copy of {file.source}: {error.strerror}.") from None
+        kind = SourceChanged if isinstance(error, FileNotFoundError) else TrainrigError
+        raise kind(f"Cannot keep a copy of {file.source}: {error.strerror}.") from None
     # A file may have been saved again since the listing, and the copy is what gets sent.
     if not file.stat.startswith(f"{file_stat(kept := os.stat(copy))}:"):
         file.stat = f"{file_stat(kept)}:{status.st_ctime_ns}"

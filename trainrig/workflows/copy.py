@@ -52,25 +52,30 @@ def copy(
             yield header, block
             report(done := done + header.get("start", 0) + len(block), max(done, total))
 
+    def copied(session: Session, files: int, size: int, gone: list[str]) -> Copied:
+        for path in gone[:10]:
+            context.warn(f"[{session.host.name}] Not copied, because it was deleted meanwhile: {path}")
+        if len(gone) > 10:
+            context.warn(f"[{session.host.name}] Not copied: {len(gone) - 10} more of the kind")
+        return Copied(session.host.name, files, size)
+
     def upload(session: Session) -> Copied:
         group.log_in(session)
         total, large = copying.measure(paths)
         held = session.call(copying.unfinished_on_host, target.folder, large, to_path, names) if large else []
         frames = counted(copying.read(paths, held), session, total)
-        return Copied(
-            session.host.name, *session.upload(frames, copying.receive, target.folder, to_path, names)
-        )
+        return copied(session, *session.upload(frames, copying.receive, target.folder, to_path, names))
 
     def download(session: Session) -> Copied:
-        counts: list[int] = []
+        written: list[copying.Written] = []
 
         def save(frames: Iterator[Frame]) -> None:
-            counts.extend(copying.write(counted(frames, session, total), to_path, names))
+            written.append(copying.write(counted(frames, session, total), to_path, names))
 
         group.log_in(session)
         total, large = session.call(copying.measure_on_host, target.folder, paths)
         session.download(save, copying.send, target.folder, paths, copying.unfinished(large, to_path, names))
-        return Copied(session.host.name, *counts)
+        return copied(session, *written[0])
 
     with ConnectionGroup(context, target) as group, context.progress("Copying") as progress:
         try:

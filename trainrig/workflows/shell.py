@@ -84,6 +84,7 @@ def ssh(context: Context, words: Sequence[str], terminal: bool, forward: Sequenc
                 return process.wait()
             finally:
                 process.terminate()
+                process.wait()  # Until then it holds the ports.
 
 
 def ssh_config() -> SshConfig:
