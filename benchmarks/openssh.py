@@ -15,6 +15,7 @@ from pathlib import Path
 
 from trainrig.provision.loopback.hosts import LoopbackHost
 from trainrig.provision.loopback.keys import KeyPair, generate_key
+from trainrig.remote.agent.facts import free_port
 
 SSHD = shutil.which("sshd", path=f"{os.environ.get('PATH', '')}:/usr/sbin:/usr/local/sbin")
 
@@ -32,8 +33,7 @@ def openssh_host(
     (home / ".ssh/authorized_keys").write_text(authorized_key + "\n")
     (folder / "host_key").write_text(key.private)
     (folder / "host_key").chmod(0o600)
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+    port = free_port()
     sftp = next(
         path
         for where in ("lib*", "lib*/openssh", "lib*/ssh")

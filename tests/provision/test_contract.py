@@ -3,7 +3,6 @@
 import os
 import stat
 
-import psutil
 import pytest
 
 from tests.provision.steps import (
@@ -18,6 +17,7 @@ from tests.provision.steps import (
     states,
     up,
 )
+from tests.support.processes import has_ended
 from trainrig.images.boot import render_boot
 from trainrig.inventories.providers import REGISTRY
 from trainrig.provision import ledger, ownership
@@ -42,13 +42,6 @@ def no_local_host_survives(cloud):
 
 def listing(client, cluster, tags):
     return [r for r in client.provider.resources(cluster.offer.region, tags) if not r.deleted]
-
-
-def has_ended(pid):
-    try:
-        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
 
 
 def test_a_plan_offers_machines_and_creates_nothing(cloud, provider):

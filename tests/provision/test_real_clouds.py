@@ -1,5 +1,7 @@
 """Ways in which the real clouds are slower, stranger or newer than their documents' happy path."""
 
+from dataclasses import replace
+
 import psutil
 import pytest
 
@@ -20,6 +22,7 @@ from tests.provision.steps import (
     states,
     up,
 )
+from tests.support.processes import has_ended
 from tests.support.rehearsal import eventually
 from tests.support.sampling import sampled
 from trainrig.inventories.providers import REGISTRY
@@ -31,6 +34,7 @@ from trainrig.provision.client import connect_to
 from trainrig.provision.doctor import doctor
 from trainrig.provision.errors import NoOffers
 from trainrig.provision.teardown import teardown
+from trainrig.provision.timeouts import LOOPBACK_TIMEOUTS
 
 ONE_MACHINES_QUOTA = {"aws": 4, "alibaba": 1, "tpu": 8}
 FIRST_DELETION = {"aws": "TerminateInstances", "alibaba": "DeleteInstance", "tpu": "DeleteNode"}
@@ -41,7 +45,10 @@ def state_of(cluster):
 
 
 @on_clouds
-def test_with_exactly_enough_quota_a_relaunch_waits_for_it_to_come_free(cloud, provider):
+def test_with_exactly_enough_quota_a_relaunch_waits_for_it_to_come_free(cloud, provider, monkeypatch):
+    monkeypatch.setattr(
+        "trainrig.provision.client.LOOPBACK_TIMEOUTS", replace(LOOPBACK_TIMEOUTS, quota_release=600)
+    )
     cloud.configure(spot_quota=ONE_MACHINES_QUOTA[provider], quota_release_seconds=600)
     cluster = up(provider, **{"zones": ["us-west4-a"]} if provider == "tpu" else {})
     cloud.reclaim(cluster.hosts[0].machine_id)
@@ -288,7 +295,7 @@ def test_setting_the_ingress_follows_the_real_rules_and_changes_only_what_differ
 def test_a_host_ends_with_an_orphan_whose_environment_is_hidden(cloud):
     cloud.configure(boots_hosts=True)
     (host,) = up("tpu").hosts
-    orphan = "(env -i sleep 60 >/dev/null 2>&1 & echo $!); sleep 60 >/dev/null 2>&1 &"
+    orphan = "(env -i sleep 600 >/dev/null 2>&1 & echo $!); sleep 600 >/dev/null 2>&1 &"
     process = psutil.Process(int(run_on(host, orphan)))
     cloud.reclaim(host.machine_id)
-    assert not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
+    eventually(lambda: has_ended(process.pid))

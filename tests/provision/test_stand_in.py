@@ -14,6 +14,7 @@ from botocore.exceptions import ClientError
 
 from tests.images.stacks import rented, stack_for
 from tests.provision.steps import inventory, launches, on_clouds, run_on, up
+from tests.support.processes import has_ended
 from tests.support.rehearsal import eventually
 from trainrig.images.boot import render_boot
 from trainrig.inventories.boot import BootRequest
@@ -48,7 +49,7 @@ def test_a_reclaim_warns_in_the_clouds_format_then_ends_and_wipes_the_host(cloud
     cloud.configure(clock_ahead=600)
 
     assert not home.exists()
-    assert not job.is_running() or job.status() == psutil.STATUS_ZOMBIE
+    assert has_ended(job.pid)
 
 
 def test_the_hosts_own_deadline_file_decides(cloud):
@@ -217,9 +218,13 @@ def test_its_hosts_do_not_outlive_it(own_stand_in, mishap):
         eventually(lambda: not first.is_running())
         assert rehearsal.stand_in().pid != first.pid
     else:
-        subprocess.run(["rm", "-r", os.environ["TRAINRIG_HOME"]], check=True)
+        psutil.Process(first.pid).suspend()  # It would clear its folder while we do.
+        try:
+            subprocess.run(["rm", "-r", os.environ["TRAINRIG_HOME"]], check=True)
+        finally:
+            psutil.Process(first.pid).resume()
         eventually(lambda: not first.is_running())
-    assert not host.is_running() or host.status() == psutil.STATUS_ZOMBIE
+    assert has_ended(host.pid)
 
 
 @pytest.mark.parametrize(

@@ -124,12 +124,12 @@ def start_old(rig, released, *words):
 @pytest.mark.parametrize("provider", ["aws", pytest.param("alibaba", marks=pytest.mark.chaos)])
 def test_a_rented_run_that_it_began_is_taken_up_and_comes_through_a_reclaim(rig, spot, released, provider):
     spot.inventory(provider, storage="own", limits={"budget": 9} if provider == "aws" else {})
-    start_old(rig, released, "run", "--rehearse", "--", "python", "chain.py", 500).shows("step 7").kill()
-    running = spot.start_run(500).shows("Taking up")
+    start_old(rig, released, "run", "--rehearse", "--", *spot.chain(100, attempts=2)).shows("step 7").kill()
+    running = spot.start_run(100, attempts=2).shows("Taking up")
     spot.reclaim(notice=30)
     running.ends()
     assert not [call for call in spot.cloud.calls() if call.mutating and "Bucket" in call.action]
-    spot.assert_finished(500)
+    spot.assert_finished(100)
     assert spot.statuses() == ["reclaimed", "succeeded"]
 
 

@@ -185,17 +185,16 @@ def test_a_desktop_does_not_make_a_card_busy(tmp_path, monkeypatch, types, used_
 
 
 def test_a_log_streams_within_one_request_until_the_job_is_asked_to_stop(host):
-    start(
-        host.session,
-        job("trap '' TERM; echo one; until [ -e ~/go ]; do sleep 0.02; done; echo two; sleep 60"),
-    )
+    waits = "until [ -e ~/{} ]; do sleep 0.02; done"
+    start(host.session, job(f"trap '' TERM; echo one; {waits.format('go')}; echo two; {waits.format('end')}"))
     heard, other = [], host.session.sibling()
 
     def hear(data):
         heard.append(data)
-        (host.home / "go").touch() if data == b"one\n" else other.call(jobs.stop, "run-0", 1, "user", 1)
+        (host.home / "go").touch() if data == b"one\n" else other.call(jobs.stop, "run-0", 1, "user", 60)
 
     state = LogReader(host.session, "runs/run-0/attempt-1", hear).poll(wait=60)
+    (host.home / "end").touch()
     assert (heard, state.state, state.reason) == ([b"one\n", b"two\n"], "running", "user")
 
 

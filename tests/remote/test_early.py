@@ -53,8 +53,9 @@ def test_a_failure_is_reported_without_a_second_try(servers, error):
     other_key = servers.key.public if error is HostKeyRefused else server.known_as.split(" ", 1)[1]
     servers.append("known_hosts", f"[127.0.0.1]:{server.relay.port} {other_key}\n")
     server.relay.stall_at = 1 if error is Unreachable else None
-    with starting_early(["a"], SshOptions(connect_seconds=1)), pytest.raises(error):
-        status_of("a", connect_seconds=1)
+    seconds = 1 if error is Unreachable else 60
+    with starting_early(["a"], SshOptions(connect_seconds=seconds)), pytest.raises(error):
+        status_of("a", connect_seconds=seconds)
     assert server.relay.connections == 1
 
 

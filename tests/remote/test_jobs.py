@@ -5,6 +5,7 @@ import sys
 import psutil
 import pytest
 
+from tests.support.processes import has_ended
 from tests.support.rehearsal import eventually
 from tests.support.trees import files_with
 
@@ -25,10 +26,6 @@ AWKWARD = [
     "down",
 ]
 QUICK_STALL = {"TRAINRIG_STALL_SECONDS": "2"}
-
-
-def is_alive(pid):
-    return psutil.pid_exists(pid) and psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
 
 
 @pytest.mark.parametrize("openssh", [False, True])
@@ -119,7 +116,7 @@ def test_the_first_failure_stops_the_others_and_their_children(rig, servers):
     failed = rig("train", "--hosts", "a,b", "--", "python", "job.py", code=7)
     assert "b failed first. Its log ends:\n[b] out of cheese" in failed.text
     assert (rig.record["status"], rig.record["exit_code"]) == ("failed", 7)
-    assert not is_alive(int((rig.folder / "pid").read_text()))
+    assert has_ended(int((rig.folder / "pid").read_text()))
 
 
 def test_ctrl_c_detaches_and_logs_follow_ends_with_the_jobs_code(rig, servers):
@@ -208,7 +205,7 @@ def test_a_killed_supervisor_is_reported_and_its_job_is_ended(rig, servers):
     own, supervisor = map(int, rig.log("a").split()[1:])
     psutil.Process(supervisor).kill()
     assert "was cut off" in training.ends(255).text
-    assert not is_alive(own)
+    assert has_ended(own)
 
 
 def test_one_machine_under_two_names_is_refused(rig, servers):
@@ -228,12 +225,12 @@ def test_a_worker_with_its_own_session_and_environment_ends_with_its_job_alone(r
         trainings[host].shows("] started")
         pids[host] = list(map(int, rig.log(host).split()[1:3]))
     worker, supervisor = pids["a"]
-    assert is_alive(worker)
+    assert not has_ended(worker)
     if ending == "exit":
         (rig.folder / "a").touch()
     else:
         psutil.Process(supervisor).kill()
     trainings["a"].ends(0 if ending == "exit" else 255)
-    assert not is_alive(worker) and is_alive(pids["b"][0])
+    assert has_ended(worker) and not has_ended(pids["b"][0])
     (rig.folder / "b").touch()
     trainings["b"].ends()

@@ -21,6 +21,7 @@ from trainrig.api import Project
 from trainrig.inventories.vocabulary import Host
 from trainrig.provision.loopback.keys import generate_key
 from trainrig.remote.agent import monitor
+from trainrig.remote.agent.facts import choose_ports
 from trainrig.remote.errors import HostKeyRefused, LoginRefused, RemoteError, Unreachable
 from trainrig.remote.parallel import on_each
 from trainrig.remote.session import Session
@@ -147,8 +148,7 @@ def lab():
         (d / "changed").write_text(f"server {other}\n")
         (d / "authority").write_text(f"@cert-authority server {authority}")
         (d / "other").write_text(f"@cert-authority server {other}\n")
-        with socket.create_server(("127.0.0.1", 0)) as one, socket.create_server(("127.0.0.1", 0)) as two:
-            names = {"d": d, "password": one.getsockname()[1], "two_steps": two.getsockname()[1]}
+        names = {"d": d, **dict(zip(("password", "two_steps"), choose_ports(2), strict=True))}
         (d / "by-port").write_text(BY_PORT.format(**names))
         with pytest.MonkeyPatch.context() as patch:
             patch.setenv("LD_PRELOAD", f"{os.environ.get('LD_PRELOAD', '')} {d}/password_check.so")

@@ -24,6 +24,8 @@ def step(n, **more):
     pathlib.Path(os.environ["TRAINRIG_OUTPUT"], "progress.json").write_text(json.dumps({"step": n, **more}))
 def save(name, text):
     pathlib.Path(name).write_text(text); time.sleep(2.5)
+def talk_until(gate):
+    while not os.path.exists(gate): print("busy", flush=True); time.sleep(0.2)
 def spin(seconds):
     end = time.time() + seconds
     while time.time() < end: sum(range(50_000)); time.sleep(0.001)
@@ -53,21 +55,30 @@ def codes(run):
 
 @case
 def a_deadlock_is_reported_with_its_stack_and_left_alone(run):
-    script = """
-    def takes_twice(lock): lock.acquire(); lock.acquire(timeout=9)
-    step(1); takes_twice(threading.Lock()); print("on"); time.sleep(2)"""
+    script = f"""
+    def takes_twice(lock):
+        lock.acquire()
+        while not os.path.exists("{run.here}/freed"): lock.acquire(timeout=2)
+    step(1); takes_twice(threading.Lock()); talk_until("{run.here}/end")"""
     run.start(python(script), env={**WITH_PY_SPY, "TRAINRIG_SILENCE_SECONDS": "3"})
+    eventually(lambda: "takes_twice (<string>" in run.log, 60)
+    run.allow("freed")
+    eventually(lambda: "recovery" in kinds(run))
+    run.allow("end")
     assert codes(run) == [(0, None)] and kinds(run) == ["stall", "recovery"]
-    assert "takes_twice (<string>" in run.log and "has taken no step" in run.log
+    assert "has taken no step" in run.log
 
 
 @case
 def a_blocked_loader_is_restarted_from_its_save_and_not_from_what_it_left(run):
-    script = """
+    script = f"""
     if start == 1:
-        save("model", "whole"); os.remove("script"); file = open("model", "w"); queue.Queue().get()
+        pathlib.Path("model").write_text("whole"); talk_until("{run.here}/saved")
+        os.remove("script"); file = open("model", "w"); queue.Queue().get()
     print("found", open("model").read(), open("script").read())"""
     run.start(python(script), {"script": "as sent"}, stall=3, env=WITH_PY_SPY)
+    run.await_snapshot("work/model", b"whole")
+    run.allow("saved")
     assert codes(run) == [(0, None)] and kinds(run) == ["stall", "restart"]
     assert "found whole as sent" in run.log and "get (queue.py" in run.log
 
@@ -174,8 +185,10 @@ def divergence_is_reported_at_once(run):
 
 @case
 def a_printed_nan_counts_too_and_a_lack_of_gpu_memory_is_named(run):
-    script = "print('val_loss: nan'); time.sleep(2); print('a'); print('- loss: nan'); time.sleep(2)\n"
-    run.start(python(script + "raise RuntimeError('CUDA out of memory')"))
+    script = "print('val_loss: nan'); time.sleep(2); print('a'); print('- loss: nan')\n"
+    run.start(python(script + f"talk_until('{run.here}/end'); raise RuntimeError('CUDA out of memory')"))
+    eventually(lambda: kinds(run))
+    run.allow("end")
     assert codes(run) == [(1, None)] and kinds(run) == ["divergence", "memory"]
     assert run.log.index("a\n") < run.log.index("diverged") and "Use a smaller batch" in run.log
 

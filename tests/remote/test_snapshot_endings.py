@@ -53,15 +53,16 @@ def await_save(run, name, number):
     run.await_snapshot(f"work/{name}", bytes([number]) * 9000)
 
 
+# A save counts as complete after half its usual rest. Long rests leave a busy machine time to act.
 PAUSES = """
 for n in (1, 2, 3):
-    write("model", n); wait("pause") if n == 3 else time.sleep(2); write("optimizer", n); time.sleep(6)
+    write("model", n); wait("pause") if n == 3 else time.sleep(2); write("optimizer", n); time.sleep(12)
 """
 
 
 @case
 def a_stop_in_the_pause_of_a_save(run):
-    start(run, PAUSES).reaches("pause")
+    start(run, PAUSES).reaches("pause", seconds=90)
     run.stop(grace=6)
     run.complete()
     assert numbers(run) == whole(2, "model", "optimizer")
@@ -69,7 +70,7 @@ def a_stop_in_the_pause_of_a_save(run):
 
 @case
 def a_machine_lost_in_the_pause_of_a_save(run):
-    start(run, PAUSES).reaches("pause")
+    start(run, PAUSES).reaches("pause", seconds=90)
     for _ in range(8):
         time.sleep(0.25)
         run.update()
@@ -185,7 +186,7 @@ def a_young_table_that_stays_open_after_the_save_on_a_signal(run):
 
 @case
 def a_small_file_that_has_shrunk_when_its_process_is_killed(run):
-    script = 'write("state", 1, 15); wait("a"); write("state", 2, 4); os.kill(os.getpid(), 9)'
+    script = 'write("state", 1, 15); wait("a"); time.sleep(12); write("state", 2, 4); os.kill(os.getpid(), 9)'
     start(run, script).await_snapshot("work/state", b"\1" * 15)
     run.allow("a")
     run.complete()
@@ -195,7 +196,7 @@ def a_small_file_that_has_shrunk_when_its_process_is_killed(run):
 @case
 def a_file_that_is_changed_in_place_when_its_process_is_killed(run):
     script = """
-    write("model", 1); wait("a")
+    write("model", 1); wait("a"); time.sleep(12)
     file = open("model", "r+b", 0); file.write(b"\\2" * 10); time.sleep(1); os.kill(os.getpid(), 9)"""
     await_save(start(run, script), "model", 1)
     run.allow("a")
@@ -205,7 +206,8 @@ def a_file_that_is_changed_in_place_when_its_process_is_killed(run):
 
 @case
 def a_failure_replaces_no_whole_file_with_a_short_one(run):
-    script = 'write("model", 1); wait("a"); write("model", 2, 5); write("result", 3); time.sleep(0.5); 1 / 0'
+    script = 'write("model", 1); wait("a"); time.sleep(12)\n'
+    script += 'write("model", 2, 5); write("result", 3); time.sleep(0.5); 1 / 0'
     await_save(start(run, script), "model", 1)
     run.allow("a")
     assert run.complete().keys() == {"work/model", "work/result"}
@@ -232,7 +234,7 @@ def an_open_table_and_database_hold_no_save_back(run):
 
 @case
 def a_first_save_without_proof_is_the_last_resort(run):
-    start(run, 'write("model", 1); time.sleep(0.3); 1 / 0').complete()
+    start(run, 'time.sleep(12); write("model", 1); time.sleep(0.3); 1 / 0').complete()
     assert numbers(run) == whole(1, "model") and run.plan.snapshot[0].evidence == "unproven"
     run.start("exit 1").complete()
     assert run.copy.reject_restored() == [] and not run.restorable()

@@ -9,6 +9,7 @@ import os
 import signal
 import sys
 import time
+from contextlib import suppress
 from pathlib import Path
 
 
@@ -36,7 +37,15 @@ def save(output, step, digest):
     (output / f"ckpt-{step}.partial").replace(output / f"ckpt-{step}.check")
 
 
-def main(steps, every=20, pause=0.02):
+def is_held(step, steps, hold):
+    """While the file `hold` names a later attempt, this one stops short and waits to be ended."""
+    with suppress(FileNotFoundError):
+        attempts_to_come = int(hold.read_text()) - int(os.environ["TRAINRIG_ATTEMPT"])
+        return step >= steps - 10 * attempts_to_come
+    return False
+
+
+def main(steps, hold, every=20, pause=0.02):
     output, stopping = Path(os.environ["TRAINRIG_OUTPUT"]), []
     signal.signal(signal.SIGTERM, lambda *_: stopping.append(True))
     step = max((int(path.stem[5:]) for path in output.glob("ckpt-*.check")), default=0)
@@ -45,6 +54,8 @@ def main(steps, every=20, pause=0.02):
     print("from", step)
     while step < steps and not stopping:
         time.sleep(pause)
+        if hold and is_held(step, steps, hold):
+            continue
         step, digest = step + 1, advance(digest, step + 1)
         say(f"step {step}")
         (output / "progress.json").write_text(
@@ -62,4 +73,4 @@ def main(steps, every=20, pause=0.02):
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]))
+    main(int(sys.argv[1]), Path(sys.argv[2]) if sys.argv[2:] else None)

@@ -15,6 +15,7 @@ import pytest
 from tests.support.rehearsal import eventually
 from trainrig.provision import ledger
 from trainrig.provision.loopback.hosts import shared_cache, stop_host
+from trainrig.remote.agent.records import is_locked
 
 BIN = Path(sys.executable).parent
 NO_STACK = {"tensorflow": "none"}
@@ -142,6 +143,11 @@ class Rig:
 
     def local_hosts(self):
         return sorted(path.parent for path in self.state.glob("local/*/server.json"))
+
+    def await_end_on_host(self, home):
+        """Waits until the latest run's supervisor has ended, without fetching anything."""
+        (attempt,) = home.glob(f".trainrig/hosts/*/runs/{self.record['id']}/attempt-1")
+        eventually(lambda: (attempt / "end.json").exists() and not is_locked(f"{attempt}/alive"), 60)
 
     def close(self):
         for command in self._commands:

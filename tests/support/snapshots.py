@@ -3,7 +3,6 @@
 import os
 import shutil
 import signal
-import socket
 import subprocess
 import sys
 import time
@@ -15,6 +14,7 @@ import pytest
 
 from tests.support.rehearsal import eventually
 from trainrig.remote.agent import paths, processes, tasks
+from trainrig.remote.agent.facts import free_port
 from trainrig.remote.agent.protocol import SIZE_LIMIT, HostJob, PeerGroup, Storage, UploadOutput
 from trainrig.remote.agent.records import write_record
 from trainrig.remote.agent.wire import dumps, encode, loads
@@ -114,17 +114,9 @@ class Run:
         if isinstance(command, str):
             wait = f'await() {{ echo "at $1"; until [ -e "{self.here}/$1" ]; do sleep 0.05; done; }}\n'
             command = ["bash", "-c", wait + command]
-        with socket.create_server(("127.0.0.1", 0)) as free:
-            peers = PeerGroup(
-                "127.0.0.1",
-                free.getsockname()[1],
-                os.urandom(8).hex(),
-                "",
-                None,
-                0,
-                0,
-                _key_and_certificate(),
-            )
+        peers = PeerGroup(
+            "127.0.0.1", free_port(), os.urandom(8).hex(), "", None, 0, 0, _key_and_certificate()
+        )
         settings = {"peers": peers if len(self.names) > 1 else None, "ranks": len(self.names), **settings}
         starting = []
         for rank, (name, folder) in enumerate(zip(self.names, self.folders, strict=True)):
@@ -141,8 +133,8 @@ class Run:
         assert not any(process.wait() for process in starting)
         return self
 
-    def reaches(self, name, times=None):
-        eventually(lambda: self.log.count(f"at {name}\n") == (times or len(self.names)))
+    def reaches(self, name, times=None, seconds=30):
+        eventually(lambda: self.log.count(f"at {name}\n") == (times or len(self.names)), seconds)
 
     def allow(self, name):
         (self.here / name).touch()

@@ -21,7 +21,7 @@ STORAGE = {"aws": "s3://results/runs", "alibaba": "oss://results/runs", "tpu": "
 
 class Spot:
     def __init__(self, rig, cloud):
-        self.rig, self.cloud = rig, cloud
+        self.rig, self.cloud, self.hold = rig, cloud, rig.folder / "hold"
         rig.write("chain.py", Path(chain.__file__).read_text())
 
     def inventory(self, provider="aws", machines=None, storage=False, job=None, **sections):
@@ -35,8 +35,14 @@ class Spot:
         }
         self.rig.inventory(provider, machines={**MACHINES[provider], **(machines or {})}, job=job, **sections)
 
-    def start_run(self, steps, *flags):
-        return self.rig.start("run", "--rehearse", *flags, "--", "python", "chain.py", steps)
+    def chain(self, steps, attempts=None):
+        """Returns the job's command. With `attempts`, no earlier attempt finishes while `hold` exists."""
+        if attempts and not self.hold.exists():
+            self.hold.write_text(str(attempts))
+        return "python", "chain.py", steps, *([self.hold] if attempts else [])
+
+    def start_run(self, steps, *flags, attempts=None):
+        return self.rig.start("run", "--rehearse", *flags, "--", *self.chain(steps, attempts))
 
     def machine(self, rank=0):
         (cluster,) = self.rig.clusters()

@@ -3,7 +3,6 @@
 import os
 import shlex
 import shutil
-import socket
 import ssl
 import subprocess
 import tempfile
@@ -16,6 +15,7 @@ import psutil
 
 from tests.images.stacks import Outcome
 from tests.system.ubuntu import CACHE, apt_sources, bare_ubuntu
+from trainrig.remote.agent.facts import free_port
 
 CERTIFICATES = "/etc/ssl/outer-certificates.crt"
 INHERITED = ("http_proxy", "https_proxy", "no_proxy", "PIP_INDEX_URL", "UV_DEFAULT_INDEX")
@@ -108,11 +108,6 @@ def ubuntu_machine(release, name="bare", *, keep_in=None, on_top_of=None, place=
     finally:
         _stop(process)
         shutil.rmtree(folder)
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return server.getsockname()[1]
 
 
 def make_key(path):

@@ -10,7 +10,8 @@ import pytest
 from tests.images.stacks import step_of
 from tests.system import pretend_cuda
 from tests.system.gpu_stacks import gpu_stack, install_gpu_stack
-from tests.trainer.runs import ROOT, free_ports
+from tests.trainer.runs import ROOT
+from trainrig.remote.agent.facts import choose_ports
 
 pytestmark = pytest.mark.system
 
@@ -167,7 +168,7 @@ def test_two_cards_share_one_batch_and_use_nccl(probe):
 
 
 def test_two_hosts_exchange_gradients_through_nccl(probe):
-    cluster = {"worker": [f"127.0.0.1:{port}" for port in free_ports(2)]}
+    cluster = {"worker": [f"127.0.0.1:{port}" for port in choose_ports(2)]}
     configs = [{"cluster": cluster, "task": {"type": "worker", "index": index}} for index in range(2)]
     first, second = probe(launchers=[f"TF_CONFIG={shlex.quote(json.dumps(config))}" for config in configs])
     for report in (first, second):

@@ -3,7 +3,6 @@
 import json
 import multiprocessing
 import os
-import socket
 import sys
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
@@ -11,6 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from trainer import checkpoints, cli
+from trainrig.remote.agent.facts import choose_ports
 
 ROOT = Path(__file__).resolve().parents[2]
 SAMPLES = Path(__file__).with_name("samples.py")
@@ -99,17 +99,9 @@ def idx_bytes(array):
     return bytes([0, 0, 8, array.ndim]) + np.array(array.shape, ">u4").tobytes() + array.tobytes()
 
 
-def free_ports(count):
-    listeners = [socket.create_server(("127.0.0.1", 0)) for _ in range(count)]
-    ports = [listener.getsockname()[1] for listener in listeners]
-    for listener in listeners:
-        listener.close()
-    return ports
-
-
 def start_workers(folder, arguments, envs, before=None):
     """One rank for each environment, each with a folder of its own, as on hosts that share no disk."""
-    cluster = {"worker": [f"127.0.0.1:{port}" for port in free_ports(len(envs))]}
+    cluster = {"worker": [f"127.0.0.1:{port}" for port in choose_ports(len(envs))]}
     configs = [
         json.dumps({"cluster": cluster, "task": {"type": "worker", "index": i}}) for i in range(len(envs))
     ]

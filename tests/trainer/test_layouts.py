@@ -5,7 +5,6 @@ import pytest
 
 from tests.trainer.runs import (
     Output,
-    free_ports,
     job,
     sample,
     signalled,
@@ -13,6 +12,7 @@ from tests.trainer.runs import (
     train,
     with_tensorflow,
 )
+from trainrig.remote.agent.facts import choose_ports
 
 # Unlike Adam, SGD shows any error in the gradients' scale.
 SGD = job("plain", "arrays", "--optimizer=sgd", "--learning-rate=0.2", "--loss", sample("signalling_loss"))
@@ -140,6 +140,7 @@ def test_one_process_driving_two_hosts_as_on_a_tpu_slice_matches_one_device(tmp_
     arguments = job("plain", data, "--optimizer=sgd", "--learning-rate=0.2")
     alone = train(tmp_path / "alone", arguments)
     assert (
-        with_tensorflow(_train_on_remote_hosts, free_ports(2), [*arguments, f"--output={tmp_path}/out"]) == 0
+        with_tensorflow(_train_on_remote_hosts, choose_ports(2), [*arguments, f"--output={tmp_path}/out"])
+        == 0
     )
     Output(tmp_path / "out").assert_close_to(alone)

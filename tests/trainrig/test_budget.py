@@ -83,6 +83,7 @@ def start_saver(rig, size, saves):
     rig.write("saver.py", SAVER)
     rig.gate.write_text(str(saves))
     running = rig.start("run", "--rehearse", "--", "python", "saver.py", size, rig.gate)
+    running.shows("] from ", seconds=240)  # Set-up may wait for another test, which fills the shared cache.
     metrics = rig.latest / "output/metrics.jsonl"
     eventually(lambda: metrics.exists() and f'"step": {saves}' in metrics.read_text(), 60)
     return running

@@ -108,12 +108,13 @@ def test_a_failed_trial_stops_no_other_and_the_best_comes_first(rig, servers):
 
 
 def test_trials_take_a_free_card_each_and_go_on_without_the_laptop(rig, servers):
-    Cards(servers.add("a").home, 3).use(1)
+    Cards(home := servers.add("a").home, 3).use(1)
     running = grid(rig, "slow1,slow2,slow3,x,y", "--hosts", "a").shows(" on a, card ", times=2)
     assert sorted(started_two := eventually(lambda: len(started(rig)) == 2 and started(rig))) == [
         "slow1",
         "slow2",
     ]
+    eventually(lambda: len(list(home.glob(".trainrig/hosts/*/runs/*/attempt-1/log"))) == 5)
     left = running.signal(signal.SIGINT).ends(130)
     assert f"logs --follow --run {trials(rig)[0]['grid']}" in left.text and started(rig) == started_two
     assert "No host has room" in grid(rig, "z", "--hosts", "a").ends(1).text

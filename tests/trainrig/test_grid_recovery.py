@@ -113,8 +113,9 @@ def test_two_reclaims_and_a_killed_controller_end_every_trial_once(rig, spot, sw
     assert [t["status"] for t in trials] == ["succeeded", "failed", *["succeeded"] * 5]
     assert all(t["fetched"] and not t["managed"] for t in trials)
     spot.assert_empty()
-    (bill,) = rig("costs", "--json").json["costs"]
-    assert 0 < sum(t["cost"]["amount"] for t in trials) < bill["amount"]
+    months = rig("costs", "--json").json["costs"]
+    assert len({cluster for month in months for cluster in month["clusters"]}) == 1
+    assert 0 < sum(t["cost"]["amount"] for t in trials) < sum(month["amount"] for month in months)
 
 
 @pytest.mark.chaos

@@ -2,7 +2,6 @@
 
 import os
 import pty
-import shutil
 
 import pytest
 
@@ -42,7 +41,7 @@ def test_a_run_that_loses_its_folder_still_fetches_and_tears_down(rig, spot, mis
     spot.inventory()
     running = rig.start("run", "--rehearse", *rig.waiting_job(RESULT)).shows("started\n")
     if mishap == "runs deleted":
-        shutil.rmtree(rig.project / "runs")
+        (rig.project / "runs").rename(rig.folder / "trash")
     else:
         rig.project.rename(rig.folder / "moved")
     rig.gate.touch()
@@ -93,6 +92,7 @@ def test_without_the_api_down_fetches_ends_what_it_can_and_says_what_bills(rig, 
     rig("up", "--rehearse")
     rig.gate.touch()
     rig("train", "--detach", *rig.waiting_job(RESULT))
+    rig.await_end_on_host(spot.cloud.homes(spot.machine())[0])
     spot.cloud.fail("login_expired")
     said = rig("down", "--yes", code=1).text
     assert (rig.latest / "output/result").read_text() == "precious" and "bill" in said

@@ -21,6 +21,7 @@ from trainrig.provision.facts import Started
 from trainrig.provision.loopback.hosts import start_host, stop_host
 from trainrig.provision.loopback.keys import generate_key
 from trainrig.remote.agent import copying
+from trainrig.remote.agent.facts import free_port
 from trainrig.remote.agent.wire import AgentError
 from trainrig.remote.sync.tree import scan_project
 
@@ -33,11 +34,6 @@ def host(rig, servers, monkeypatch):
     monkeypatch.setenv("HOME", str(rig.home))
     rig.inventory("ssh", hosts=["a"])
     return servers.add("a", openssh=True, settings="KexAlgorithms curve25519-sha256@libssh.org")
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
 
 
 @pytest.mark.skipif(not (shutil.which("ssh") and shutil.which("rsync")), reason="needs OpenSSH and rsync")

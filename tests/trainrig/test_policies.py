@@ -11,7 +11,7 @@ from tests.support.spot import CLOUDS, STORAGE
 from trainrig.inventories.grants import MACHINE, USER
 from trainrig.inventories.permissions import bucket_access
 
-STEPS = 200
+STEPS = 100
 
 
 def in_bucket(spot, attempt):
@@ -21,10 +21,10 @@ def in_bucket(spot, attempt):
 
 def reclaim_then_lose_the_laptop_and_the_machine(rig, spot, provider, storage=True, role="trainer"):
     spot.inventory(provider, {"role": role}, storage=storage, limits={"lifetime": "40m"})
-    running = spot.start_run(STEPS).shows("step 25")
+    running = spot.start_run(STEPS, attempts=3).shows("step 25")
     spot.reclaim(notice=15)
-    eventually(lambda: len(rig.record["attempts"]) == 2, 90)
-    running.shows("step ", times=running.text.count("step ") + 3).kill()
+    running.shows("] from ", times=2).kill()
+    spot.hold.unlink()
     eventually(lambda: in_bucket(spot, 2), 90)
     spot.cloud.configure(clock_ahead=2500)
     eventually(lambda: not spot.cloud.machines())

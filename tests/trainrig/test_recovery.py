@@ -14,7 +14,7 @@ STEPS = 300
 @sampled("provider", CLOUDS, quick="alibaba")
 def test_with_notice_no_step_is_repeated(rig, spot, provider):
     spot.inventory(provider)
-    running = spot.start_run(STEPS).shows("step 7")
+    running = spot.start_run(STEPS, attempts=2).shows("step 7")
     (rig.project / "chain.py").write_text("raise SystemExit('the run must keep its own code')")
     spot.reclaim(notice=30)
     running.ends()

@@ -1,6 +1,7 @@
 """What happens around a run while the user does something else."""
 
 import shutil
+from contextlib import suppress
 
 import psutil
 import pytest
@@ -19,7 +20,7 @@ def test_run_fetches_another_run_before_it_removes_the_cluster(rig):
     refused = rig("run", "--yes", "--", "true", code=1).text
     assert "already ended" in refused and "Stop it?" in refused
     rig.gate.touch()
-    rig("exec", "--", "until ls ~/.trainrig/hosts/*/runs/*/output/r; do sleep 0.1; done; sleep 0.5")
+    rig.await_end_on_host(rig.local_hosts()[0] / "home")
     rig("run", "--", "true")
     assert (rig.latest / "output/r").exists() and not rig.clusters()
 
@@ -81,8 +82,10 @@ def test_a_shutdown_leaves_the_job_time_to_save(rig):
     job = "trap 'echo saving; sleep 0.5; echo ok >$TRAINRIG_OUTPUT/ckpt; exit 0' TERM"
     job += "; echo $$ $PPID; sleep 600 & wait"
     running = rig.start("run", "--", "sh", "-c", job).shows("[host-0] ")
-    for pid in reversed(rig.log().split()):
-        psutil.Process(int(pid)).terminate()
+    shell, supervisor = (psutil.Process(int(pid)) for pid in rig.log().split())
+    supervisor.terminate()
+    with suppress(psutil.NoSuchProcess):  # The supervisor passes the signal on.
+        shell.terminate()
     assert "was cut off" in running.ends(255).text
     assert (rig.latest / "output/ckpt").read_text() == "ok\n"
 

@@ -4,13 +4,14 @@ import json
 import os
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 import pytest
 
 from tests.support.rehearsal import eventually
+from tests.support.trees import below
 from tests.system.test_frameworks import requirements
+from trainrig.remote.agent.records import read_record
 
 LOADS_TORCH = """
 import sys, torch, torch.distributed.checkpoint as checkpoint
@@ -22,17 +23,25 @@ tf.train.Checkpoint(weights=(weights := tf.Variable(tf.zeros(50_000)))).restore(
 print(int(weights[-1]))"""
 
 
+def await_last_save(rig, spot):
+    """Waits until this computer or the bucket has a save that is later than all that the job has written."""
+    homes = [spot.cloud.homes(spot.machine(rank))[0] for rank in range(2)]
+    runs = [run for home in homes for run in home.glob(".trainrig/hosts/*/runs/*")]
+    written_at = max(path.stat().st_mtime for run in runs for path in below(run / "output") if path.is_file())
+
+    def is_safe():
+        here = (read_record(f"{rig.latest}/.trainrig/snapshots/state.json") or {}).get("save") or {}
+        in_bucket = min((read_record(f"{run}/bucket.json") or {}).get("written_at", 0) for run in runs)
+        return max(here.get("at", 0), in_bucket) >= written_at
+
+    eventually(is_safe, 60)
+
+
 def reclaim_at_step_6(rig, spot, words, notice, rank=1):
     rig.write("sharded.py", Path(__file__).with_name("sharded.py").read_text())
     running = rig.start("run", "--rehearse", "--", *words).shows("at step 6", 2, seconds=900)
-    waiting_since = time.time()
-
-    def is_safe():
-        checkpoint = rig("status", "--json").json["clusters"][0]["checkpoint"]
-        return checkpoint and checkpoint["age_seconds"] < time.time() - waiting_since + 1
-
     if notice is None:
-        eventually(is_safe, 60)
+        await_last_save(rig, spot)
     spot.reclaim(notice, rank)
     running.ends(seconds=900)
     spot.assert_empty()

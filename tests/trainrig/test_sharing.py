@@ -66,7 +66,9 @@ class Lab:
             (self.notes / f"{name}.done").touch()
 
     def order(self):
-        return (self.notes / "order").read_text().split()
+        """Returns the jobs that have begun, once there is one."""
+        file = self.notes / "order"
+        return eventually(lambda: file.exists() and file.read_text().split(), 60)
 
     def record(self, run):
         return json.loads((self.rig.project / "runs" / run / "run.json").read_text())

@@ -2,10 +2,12 @@
 
 import json
 import subprocess
+from contextlib import suppress
 
 import psutil
 import pytest
 
+from tests.support.processes import has_ended
 from tests.support.rehearsal import eventually
 from trainrig.inventories.errors import TrainrigError
 from trainrig.inventories.loader import parse_inventory
@@ -196,10 +198,12 @@ def test_queued_runs_start_again_after_a_reboot_unless_they_need_secrets(rig, by
         for p in psutil.process_iter(["environ"])
         if (p.info["environ"] or {}).get("HOME") == str(host / "home")
     ]
+    ours = [process for process in ours if process.pid != server]
     for act in (psutil.Process.suspend, psutil.Process.kill):
-        for process in (process for process in ours if process.pid != server):
-            act(process)
-    psutil.wait_procs([process for process in ours if process.pid != server], 1)
+        for process in ours:
+            with suppress(psutil.NoSuchProcess):
+                act(process)
+    eventually(lambda: all(has_ended(process.pid) for process in ours))
     if by == "cron":
         subprocess.run(
             (host / "crontab").read_text().removeprefix("@reboot "), shell=True, check=True, env={}
