@@ -112,7 +112,7 @@ def _supervise(
 
 
 def _take_code(job: HostJob, run: str, code: RunCode, code_version: str) -> bool:
-    lock = lock_tree(f"{job.project}/copy", may_be_ended=False)
+    lock = lock_tree(f"{job.project}/copy", is_patient=True)
     try:
         if last_pushed(f"{job.project}/copy") != code_version:
             return False

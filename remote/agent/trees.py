@@ -102,6 +102,7 @@ def receive(channel: Channel, tree: str, version: str, deleted: list[str]) -> di
         return frame
 
     try:
+        os.write(lock, str(os.getpid()).encode())  # Only a holder that is named can be ended.
         for path in deleted:
             if path in files and own.may_delete(path):
                 remove_with_empty_folders(root, path)
@@ -178,14 +179,14 @@ class _MadeOnHost:
         return next((f for f in folders if _fingerprint(f"{self._root}/{f}") not in ("", "folder")), None)
 
 
-def lock_tree(tree: str, may_be_ended: bool = True) -> int:
-    """Lock a tree. An earlier push whose connection stalled would hold it for ever, and is ended."""
+def lock_tree(tree: str, is_patient: bool = False) -> int:
+    """Locks a tree. An earlier push whose connection stalled would hold it for ever, and is ended."""
     path = _manifest_path(tree) + ".lock"
     give_up = time.monotonic() + _PUSH_PATIENCE_SECONDS
 
     def is_worth_waiting() -> bool:
         is_alive = abs(time.time() - os.stat(path).st_mtime) < _STALLED_SECONDS
-        return is_alive if may_be_ended else time.monotonic() < give_up
+        return time.monotonic() < give_up if is_patient else is_alive
 
     while (lock := take_lock(path)) is None and is_worth_waiting():
         time.sleep(0.02)
@@ -197,15 +198,13 @@ def lock_tree(tree: str, may_be_ended: bool = True) -> int:
         lock = take_lock(path, wait=True)
     assert lock is not None
     os.ftruncate(lock, 0)
-    if may_be_ended:
-        os.write(lock, str(os.getpid()).encode())
     return lock
 
 
 @contextmanager
 def without_pushes(tree: str) -> Iterator[None]:
     """Waits for a push that is alive, ends one that has stalled, and keeps others out during the block."""
-    os.ftruncate(lock := lock_tree(tree), 0)  # With no process named, others wait however long this takes.
+    lock = lock_tree(tree)
     try:
         yield
     finally:

@@ -36,7 +36,7 @@ def upload(bucket: Bucket, task: UploadCode) -> None:
 
 def _pack(task: UploadCode, target: str) -> dict[str, str] | None:
     """Returns the digests of the files that are left out, or None if the tree is of another version."""
-    root, large, lock = paths.locate(task.tree), {}, lock_tree(task.tree, may_be_ended=False)
+    root, large, lock = paths.locate(task.tree), {}, lock_tree(task.tree, is_patient=True)
     try:
         if last_pushed(task.tree) != task.version:
             return None

@@ -5,10 +5,10 @@ from __future__ import annotations
 import os
 import select
 import time
+from contextlib import suppress
 from stat import S_ISDIR, S_ISLNK, S_ISREG
 
 from ..agent.files import file_stat
-from ..agent.records import list_folder
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -82,8 +82,12 @@ class Scope:
         folders: list[str] = []
         for _ in self.walk(enter=folders.append):
             pass
-        found = (folder for folder in folders if folder not in self.roots and folder not in self.unreadable)
-        return [folder for folder in found if not list_folder(f"{self.run}/{folder}")]
+        empty = []
+        for folder in (folder for folder in folders if folder not in self.roots):
+            with suppress(OSError):  # It cannot be read, or has gone since.
+                if not os.listdir(f"{self.run}/{folder}"):
+                    empty.append(folder)
+        return empty
 
     def tokens(self) -> dict[str, str]:
         return {path: file_stat(status) for path, status in self.walk()}

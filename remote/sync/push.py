@@ -27,6 +27,12 @@ class Difference:
     def size(self) -> int:
         return total_size(self.send)
 
+    def followed_by(self, later: Difference, tree: Tree) -> Difference:
+        """Returns what this push and a `later` one, of a new listing, have changed between them."""
+        sent = dict.fromkeys(file.path for file in (*self.send, *later.send))
+        deleted = dict.fromkeys(path for path in (*self.delete, *later.delete) if path not in sent)
+        return Difference([tree.files[path] for path in sent if path in tree.files], list(deleted))
+
 
 def total_size(files: Iterable[Outgoing]) -> int:
     return sum(size_of(file.stat) for file in files)

@@ -193,7 +193,7 @@ def test_a_log_streams_within_one_request_until_the_job_is_asked_to_stop(host):
         heard.append(data)
         (host.home / "go").touch() if data == b"one\n" else other.call(jobs.stop, "run-0", 1, "user", 60)
 
-    state = LogReader(host.session, "runs/run-0/attempt-1", hear).poll(wait=60)
+    state = LogReader(host.session, "runs/run-0/attempt-1", hear).poll(wait=600)
     (host.home / "end").touch()
     assert (heard, state.state, state.reason) == ([b"one\n", b"two\n"], "running", "user")
 

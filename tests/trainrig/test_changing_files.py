@@ -1,8 +1,8 @@
 """Files that an editor, a job or another command changes between being listed and being read."""
 
 import os
-import signal
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import pytest
 
@@ -10,8 +10,9 @@ from tests.support.rehearsal import eventually
 from trainrig.cluster.connect import ConnectionGroup
 from trainrig.cluster.local_data import read_folder
 from trainrig.cluster.select import find_hosts
-from trainrig.cluster.workspace import list_project, read_workspace, send_workspace
+from trainrig.cluster.workspace import Workspace, list_project, read_workspace, send_workspace
 from trainrig.context import Context
+from trainrig.control.clusters import LaunchOptions
 from trainrig.inventories.errors import TrainrigError
 from trainrig.inventories.schema import Inventory
 from trainrig.jobs import data
@@ -22,6 +23,7 @@ from trainrig.remote.sync import tree
 from trainrig.results.code import load_code, save_code
 from trainrig.results.record import RunRecord
 from trainrig.results.runs import create_run
+from trainrig.workflows.up import up
 
 
 @pytest.fixture
@@ -64,21 +66,20 @@ def test_the_project_is_sent_as_it_has_become_but_a_runs_code_and_set_up_scripts
             send_workspace(group, scripted)
         with pytest.raises(SourceChanged, match="changed while it was being sent"):
             send_workspace(group, of_run)
-        send_workspace(group, workspace)
+        (sent,) = send_workspace(group, workspace)
     assert sorted(os.listdir(server.pushed())) == ["fabfile.py", "inventories", "train.py"]
+    assert sorted(file.path for file in sent.send) == ["fabfile.py", "inventories/ssh.yaml", "train.py"]
     assert (server.pushed() / "train.py").read_text() == "second"
 
 
 @pytest.mark.chaos
 def test_an_edit_while_the_machine_boots_does_not_cost_the_machine(rig, spot, context):
+    def edit_once_renting(_):
+        if rig.clusters() and (rig.project / ".train.py.swp").exists():
+            save_and_close_the_editor(rig)
+
     spot.inventory(stack={"tensorflow": "none", "setup": ["cp train*.py ~/seen"]})
-    starting = rig.start("up", "--rehearse")
-    eventually(rig.clusters, 120)
-    starting.signal(signal.SIGSTOP)
-    assert "Sent " not in starting.text
-    save_and_close_the_editor(rig)
-    starting.signal(signal.SIGCONT)
-    starting.ends()
+    up(Context(rig.project, edit_once_renting, provider="aws", rehearse=True), LaunchOptions(), setup=True)
     assert (spot.cloud.homes(spot.machine())[0] / "seen").read_text() == "second"
 
 
@@ -91,6 +92,28 @@ def test_a_run_keeps_the_project_as_it_has_become(rig, context):
         and load_code(run, rig.project).version == saved.version
     )
     assert (run.private / "code/train.py").read_text() == "second"
+
+
+def test_a_new_listing_is_checked_like_the_first(rig, context):
+    events, private = (
+        [],
+        rig.write("inventories/ssh.yaml", "provider: ssh\njob: {notify: 'https://a.test/T0K'}"),
+    )
+    listed = list_project(replace(context, emit=events.append))
+    private.write_text(private.read_text() + "\nhosts: [")
+    save_and_close_the_editor(rig)
+    os.truncate(rig.write("huge", ""), 600_000_000)
+    assert sorted(listed.list_again().files) == ["fabfile.py", "huge", "train.py"]
+    assert "Not sent: .train.py.swp" in str(events) and "huge (600.0 MB)" in str(events)
+
+
+def test_push_is_not_held_up_by_a_set_up_script_that_is_as_it_was(rig, servers, context):
+    servers.add("a")
+    workspace = Workspace(inventory("sh train.py"), list_project(context))
+    (rig.project / ".train.py.swp").unlink()
+    with connected(context) as group:
+        group.gather_all_facts()
+        assert "train.py" in [file.path for file in send_workspace(group, workspace)[0].send]
 
 
 def test_new_code_that_cannot_be_copied_leaves_the_run_its_own(rig, context):

@@ -8,6 +8,7 @@ import re
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 
 from trainrig.cluster.addresses import inventories_with_addresses, with_addresses
@@ -56,7 +57,16 @@ def read_workspace(context: Context, inventory: Inventory, code: Tree | None = N
     secrets, inventory = _read_secrets(inventory), with_addresses(inventory)
     code = code or list_project(context, inventory)
     requirements = read_requirements(inventory, context.project, code)
-    return Workspace(_with_script_digests(inventory, code), code, requirements, secrets)
+    inventory, list_again = _with_script_digests(inventory, code), code.list_again
+
+    def with_the_same_scripts() -> Tree:
+        assert list_again
+        if _with_script_digests(inventory, tree := list_again()) != inventory:
+            raise TrainrigError("A file that `stack.setup` names has changed meanwhile.", "Try again.")
+        return tree
+
+    code = replace(code, list_again=with_the_same_scripts) if list_again else code
+    return Workspace(inventory, code, requirements, secrets)
 
 
 def is_trainer(command: Sequence[str], workspace: Workspace) -> bool:
@@ -82,46 +92,59 @@ def list_project(context: Context, inventory: Inventory | None = None) -> Tree:
     own = ("runs", state.relative_to(project).as_posix()) if state.is_relative_to(project) else ("runs",)
     never = (*own, *(paths_in_project(project, inventory) if inventory else ()))
 
+    # An inventory that is half edited may not show its addresses, so one that did stays out.
+    with_secrets: set[str] = set()
+
     def scan() -> Tree:
         tree = scan_project(project, never)
-        for path in list(inventories_with_addresses(project, tree, Path(context.inventory or project))):
-            del tree.files[path]
-        return replace(tree, list_again=scan)
+        with_secrets.update(inventories_with_addresses(project, tree, Path(context.inventory or project)))
+        for path in with_secrets:
+            tree.files.pop(path, None)
+        return tree
 
-    tree = scan()
-    for description in tree.left_out[:10]:
+    def scan_again() -> Tree:
+        tree = scan()
+        gone = (f"{path} (it has gone meanwhile)" for path in sorted(first.files.keys() - tree.files.keys()))
+        _warn_of_left_out(context, [*gone, *(each for each in tree.left_out if each not in first.left_out)])
+        added = {path: file for path, file in tree.files.items() if path not in first.files}
+        confirm_large_upload(context, Tree(added))
+        return tree
+
+    _warn_of_left_out(context, (first := scan()).left_out)
+    return replace(first, list_again=scan_again)
+
+
+def _warn_of_left_out(context: Context, descriptions: Sequence[str]) -> None:
+    for description in descriptions[:10]:
         context.warn(f"Not sent: {description}")
-    if len(tree.left_out) > 10:
-        context.warn(f"Not sent: {len(tree.left_out) - 10} more of the kind")
-    return tree
+    if len(descriptions) > 10:
+        context.warn(f"Not sent: {len(descriptions) - 10} more of the kind")
 
 
 def send_workspace(group: ConnectionGroup, workspace: Workspace, command: str = "") -> list[Difference]:
     """Sends the project, and the trainer if `command` may use it. Returns what each host lacked."""
-    return workspace.code.use(lambda code: _send(group, workspace, code, command))
-
-
-def _send(group: ConnectionGroup, workspace: Workspace, code: Tree, command: str) -> list[Difference]:
-    inventory, trees, is_retry = workspace.inventory, {group.copy: code}, code is not workspace.code
-    if is_retry and _with_script_digests(inventory, code) != inventory:
-        raise TrainrigError("A file that `stack.setup` names has changed since this began.", "Try again.")
+    inventory, library = workspace.inventory, {}
     uses_trainer = inventory.job.keras or "trainer" in (command or " ".join(inventory.job.command))
     if uses_trainer or (inventory.stack.tensorflow or "").lower() != "none":
-        trees[LIBRARY] = scan_folder(
+        library[LIBRARY] = scan_folder(
             Path(__file__).resolve().parents[2] / "trainer", "trainer/", without=b"__pycache__\n"
         )
     shared = SharedFrames() if len(group.sessions) > 1 else None
+    lacked: dict[Session, Difference] = {}
 
-    def send(session: Session) -> Difference:
-        held = dict.fromkeys(trees, UNKNOWN) if is_retry else group.info[session].trees
+    def send(code: Tree, session: Session) -> None:
+        trees, earlier = {group.copy: code, **library}, lacked.get(session)
+        held = dict.fromkeys(trees, UNKNOWN) if earlier else group.info[session].trees
         lacking = {name: compare(session, name, tree, held[name]) for name, tree in trees.items()}
+        difference = lacking[group.copy] or Difference([], [])
+        lacked[session] = earlier.followed_by(difference, code) if earlier else difference
         for name, tree in trees.items():
             for kept in push(session, name, tree, lacking[name], progress.part((session, name)), shared):
                 group.context.warn(f"[{session.host.name}] {kept}")
-        return lacking[group.copy] or Difference([], [])
 
     with group.context.progress("Sending the project") as progress:
-        differences = group.each(send)
+        workspace.code.use(lambda code: group.each(partial(send, code)))
+    differences = [lacked[session] for session in group.sessions]
     most = max(differences, key=lambda difference: len(difference.send) + len(difference.delete))
     if most.send or most.delete:
         group.context.emit(FilesSent(len(differences), len(most.send), most.size, len(most.delete)))

@@ -6,6 +6,7 @@ import json
 import os
 import shutil
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 
 from trainrig.inventories.errors import TrainrigError
@@ -30,16 +31,17 @@ def save_code(run: RunFolder, tree: Tree, earlier: RunFolder | None) -> Tree:
     folder, staging = run.private / "code", run.private / "code.partial"
     try:
         tree = tree.use(lambda listed: _copy_all(listed, staging, earlier if earlier != run else None))
-        shutil.rmtree(folder, ignore_errors=True)
-        staging.rename(folder)
+        files = {
+            path: Outgoing(path, f"{folder}/{path}", file.stat) if _is_copied(file.stat, file.link) else file
+            for path, file in tree.files.items()
+        }
+        listing = {path: [file.stat, file.link] for path, file in files.items()}
+        with suppress(FileNotFoundError):
+            folder.rename(staging / "old")
+        (staging / "new").rename(folder)
+        write_atomically(run.private / "code.json", json.dumps({"format": FORMAT, "files": listing}))
     finally:
         shutil.rmtree(staging, ignore_errors=True)
-    files = {
-        path: Outgoing(path, f"{folder}/{path}", file.stat) if _is_copied(file.stat, file.link) else file
-        for path, file in tree.files.items()
-    }
-    listing = {path: [file.stat, file.link] for path, file in files.items()}
-    write_atomically(run.private / "code.json", json.dumps({"format": FORMAT, "files": listing}))
     return Tree(files, tree.left_out, tree.ignored)
 
 
@@ -85,9 +87,9 @@ def _listing(run: RunFolder) -> dict[str, list[str | None]]:
     return files
 
 
-def _copy_all(tree: Tree, folder: Path, earlier: RunFolder | None) -> Tree:
-    shutil.rmtree(folder, ignore_errors=True)
-    folder.mkdir(parents=True)
+def _copy_all(tree: Tree, staging: Path, earlier: RunFolder | None) -> Tree:
+    shutil.rmtree(staging, ignore_errors=True)
+    (folder := staging / "new").mkdir(parents=True)
     shared, parents = _listing(earlier) if earlier else {}, set()
     for path, file in tree.files.items():
         if _is_copied(file.stat, file.link):
