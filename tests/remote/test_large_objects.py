@@ -16,7 +16,7 @@ from trainrig.jobs import data
 from trainrig.provision.rehearsal.wire import Reply
 from trainrig.remote.agent import folders
 from trainrig.remote.buckets import datasets, ranges, s3
-from trainrig.remote.buckets.bucket import BucketError
+from trainrig.remote.buckets.bucket import AccessDenied, BucketError
 
 CONTENT = os.urandom(9500)
 
@@ -155,4 +155,8 @@ def test_a_hosts_upload_waits_out_an_outage_and_sends_no_part_twice(service, sch
     failures += [Reply(503)] * s3._PART_TRIES
     with pytest.raises(BucketError, match="503"):
         bucket.upload(content, "b")
+    failures += [Reply(403)] * 2
+    with pytest.raises(AccessDenied):
+        bucket.upload(content, "c")
+    assert len(failures) == 1, "a refusal is not tried again"
     assert not service.buckets._backend.buckets["b-1"].multiparts

@@ -18,6 +18,7 @@ from trainrig.inventories.grants import USER
 from trainrig.inventories.schema import Inventory
 from trainrig.jobs.data import read_data, upload_data
 from trainrig.remote.agent import folders
+from trainrig.remote.agent.wire import AgentError
 
 SHOWS = """
 for top, _, names in sorted(os.walk("set")):
@@ -213,3 +214,15 @@ def test_a_host_repairs_what_a_job_changed_and_drops_versions_that_nothing_uses(
     assert {path.name: path.read_text() for path in (root / "v1").iterdir()} == {"a": "one", "b": "two"}
     os.utime(root / "v1", (0, 0))
     assert make("v2", c="two") == [] and not (root / "v1").exists() and len(list(root.glob("files/*"))) == 1
+
+
+def test_on_a_full_disk_an_unused_version_goes_and_the_lack_of_room_is_named(tmp_path, monkeypatch, mount):
+    mount(disk := tmp_path / "disk", "tmpfs", 1)
+    monkeypatch.setattr(folders.paths, "HOST", str(disk))
+    monkeypatch.setattr(folders.facts, "jobs", list)
+    (old := disk / "data/set/v1").mkdir(parents=True)
+    (old / "a").write_bytes(bytes(1 << 20))
+    os.utime(old, (0, 0))
+    with pytest.raises(AgentError, match="Make room"):
+        folders.lacking("set/v2", {"b": ("digest", 3)})
+    assert not old.exists()
