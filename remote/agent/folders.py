@@ -111,7 +111,7 @@ def incoming(version: str) -> str:
 
 def lacking(version: str, listing: Listing) -> list[str]:
     """Returns the digests of the contents that are to be pushed."""
-    with trees.without_pushes(incoming(version)):
+    with trees.locked(incoming(version)):
         copy = FolderCopy(paths.HOST, version, listing)
     if copy.missing and copy.missing_bytes + HEADROOM > (free := shutil.disk_usage(paths.HOST).free):
         raise AgentError(
@@ -123,7 +123,7 @@ def lacking(version: str, listing: Listing) -> list[str]:
 
 def link(run: str, path: str, version: str, listing: Listing) -> bool:
     """Takes in what was pushed, and gives the run this version at `path`. False if contents are missing."""
-    with trees.without_pushes(incoming(version)):
+    with trees.locked(incoming(version)):
         copy = FolderCopy(paths.HOST, version, listing)
         if copy.missing:
             return False

@@ -12,7 +12,7 @@ from .protocol import JobRecord
 from .records import read_record, take_lock, write_atomically, write_record
 from .run_code import RunCode
 from .supervisor import Supervisor
-from .trees import last_pushed, lock_tree
+from .trees import last_pushed, locked
 from .turn import Turn, take_now
 from .wire import AgentError
 
@@ -112,8 +112,7 @@ def _supervise(
 
 
 def _take_code(job: HostJob, run: str, code: RunCode, code_version: str) -> bool:
-    lock = lock_tree(f"{job.project}/copy", is_patient=True)
-    try:
+    with locked(f"{job.project}/copy", is_patient=True):
         if last_pushed(f"{job.project}/copy") != code_version:
             return False
         os.makedirs(f"{run}/output", exist_ok=True)
@@ -121,8 +120,6 @@ def _take_code(job: HostJob, run: str, code: RunCode, code_version: str) -> bool
             code.freeze()
         else:
             code.copy()
-    finally:
-        os.close(lock)
     if job.data_of and (data := read_record(f"{paths.RUNS}/{job.data_of}/data.json")):
         write_record(f"{run}/data.json", data)
     return True

@@ -65,7 +65,7 @@ def file_stats(tree: str) -> dict[str, str]:
 
 def unfinished(tree: str) -> Unfinished | None:
     """Ends a push that has stalled, so that its files are on record, and returns what it left of the last."""
-    with without_pushes(tree):
+    with locked(tree):
         return find_unfinished(_staging(tree))
 
 
@@ -78,7 +78,13 @@ def _staging(tree: str) -> str:
 
 def receive(channel: Channel, tree: str, version: str, deleted: list[str]) -> dict[str, list[str]]:
     """Apply a push. Returns the files that `changed` on the laptop as it read them, and what was `kept`."""
-    root, lock = paths.locate(tree), lock_tree(tree)
+    with locked(tree) as lock:
+        os.write(lock, str(os.getpid()).encode())  # Only a holder that is named can be ended.
+        return _apply(channel, tree, version, deleted, lock)
+
+
+def _apply(channel: Channel, tree: str, version: str, deleted: list[str], lock: int) -> dict[str, list[str]]:
+    root = paths.locate(tree)
     files = (read_record(_manifest_path(tree)) or {"files": {}})["files"]
     reached = "partial"
     own = _MadeOnHost(root, files, protect=tree.endswith("/copy"))
@@ -102,7 +108,6 @@ def receive(channel: Channel, tree: str, version: str, deleted: list[str]) -> di
         return frame
 
     try:
-        os.write(lock, str(os.getpid()).encode())  # Only a holder that is named can be ended.
         for path in deleted:
             if path in files and own.may_delete(path):
                 remove_with_empty_folders(root, path)
@@ -112,7 +117,6 @@ def receive(channel: Channel, tree: str, version: str, deleted: list[str]) -> di
         reached = reached if receiver.changed_while_read else version
     finally:
         write_record(_manifest_path(tree), {"version": reached, "files": files})
-        _unlock(lock)
     return {"changed": receiver.changed_while_read, "kept": own.report()}
 
 
@@ -179,8 +183,9 @@ class _MadeOnHost:
         return next((f for f in folders if _fingerprint(f"{self._root}/{f}") not in ("", "folder")), None)
 
 
-def lock_tree(tree: str, is_patient: bool = False) -> int:
-    """Locks a tree. An earlier push whose connection stalled would hold it for ever, and is ended."""
+@contextmanager
+def locked(tree: str, is_patient: bool = False) -> Iterator[int]:
+    """Holds a tree's lock. An earlier push whose connection stalled would hold it for ever, and is ended."""
     path = _manifest_path(tree) + ".lock"
     give_up = time.monotonic() + _PUSH_PATIENCE_SECONDS
 
@@ -198,22 +203,11 @@ def lock_tree(tree: str, is_patient: bool = False) -> int:
         lock = take_lock(path, wait=True)
     assert lock is not None
     os.ftruncate(lock, 0)
-    return lock
-
-
-@contextmanager
-def without_pushes(tree: str) -> Iterator[None]:
-    """Waits for a push that is alive, ends one that has stalled, and keeps others out during the block."""
-    lock = lock_tree(tree)
     try:
-        yield
+        yield lock
     finally:
+        os.ftruncate(lock, 0)  # The next holder must not be taken for this process.
         os.close(lock)
-
-
-def _unlock(lock: int) -> None:
-    os.ftruncate(lock, 0)  # The next holder must not be taken for this process.
-    os.close(lock)
 
 
 def remove(tree: str) -> None:

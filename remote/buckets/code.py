@@ -11,7 +11,7 @@ from ..agent import paths
 from ..agent.files import file_digest, size_of
 from ..agent.protocol import UploadCode
 from ..agent.records import read_record
-from ..agent.trees import file_stats, last_pushed, lock_tree
+from ..agent.trees import file_stats, last_pushed, locked
 from .bucket import Bucket
 
 ABOUT = "code/about.json"
@@ -36,8 +36,8 @@ def upload(bucket: Bucket, task: UploadCode) -> None:
 
 def _pack(task: UploadCode, target: str) -> dict[str, str] | None:
     """Returns the digests of the files that are left out, or None if the tree is of another version."""
-    root, large, lock = paths.locate(task.tree), {}, lock_tree(task.tree, is_patient=True)
-    try:
+    root, large = paths.locate(task.tree), {}
+    with locked(task.tree, is_patient=True):
         if last_pushed(task.tree) != task.version:
             return None
         with tarfile.open(target, "w:gz", compresslevel=1) as archive:
@@ -48,6 +48,4 @@ def _pack(task: UploadCode, target: str) -> dict[str, str] | None:
                     large[path] = file_digest(source)
                 else:
                     archive.add(source, path, recursive=False)
-    finally:
-        os.close(lock)
     return large
