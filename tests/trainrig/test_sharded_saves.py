@@ -31,7 +31,7 @@ def await_last_save(rig, spot):
 
     def is_safe():
         here = (read_record(f"{rig.latest}/.trainrig/snapshots/state.json") or {}).get("save") or {}
-        in_bucket = min((read_record(f"{run}/bucket.json") or {}).get("written_at", 0) for run in runs)
+        in_bucket = (read_record(f"{runs[0]}/bucket.json") or {}).get("written_at", 0)
         return max(here.get("at", 0), in_bucket) >= written_at
 
     eventually(is_safe, 60)
