@@ -131,6 +131,8 @@ class Loop:
     def _finish_epoch(self) -> None:
         position = self.position
         trained = score_of(np.array(position.sums), self._session)
+        if self._validation and self._reporter:
+            self._reporter.validation_begins(position)
         validated = self._validation.run() if self._validation else None
         if validated and not math.isfinite(validated.loss):
             raise self._diverged(

@@ -26,6 +26,7 @@ class Reporter:
         self._loss_sum = self._examples = 0.0
         self._loss: float | None = start.history[-1]["loss"] if start.history else None
         self._rate, self._has_diverged, self._first_step = 0.0, False, start.step
+        self._has_validated = False
         self._rewind_metrics(start)
         self._events = EventFileWriter(str(output / "tensorboard"), flush_secs=5)
         # TensorBoard drops earlier events from this step on: those of work that a crash undid.
@@ -46,6 +47,12 @@ class Reporter:
                 f"epoch {position.epoch + 1}/{self._epochs}  step {position.step}/{self._total_steps}  "
                 f"loss {self._loss:.4f}  {self._rate:,.0f} examples/s"
             )
+
+    def validation_begins(self, position: Position) -> None:
+        """The first validation compiles, which must not look like a stall."""
+        if not self._has_validated:
+            self._has_validated = True
+            self._write_progress(position, stepping=False)
 
     def epoch_done(self, row: dict[str, Any]) -> None:
         with (self._output / "metrics.jsonl").open("a") as file:
@@ -69,7 +76,7 @@ class Reporter:
         self._write_progress(position)
         self._events.close()
 
-    def _write_progress(self, position: Position) -> None:
+    def _write_progress(self, position: Position, stepping: bool = True) -> None:
         now = time.monotonic()
         if self._examples:
             self._loss, self._rate = self._loss_sum / self._examples, self._examples / (now - self._wrote_at)
@@ -78,7 +85,7 @@ class Reporter:
         progress = {
             "step": position.step,
             "total_steps": self._total_steps,
-            "stepping": position.step > self._first_step,
+            "stepping": position.step > self._first_step and stepping,
             "epoch": min(position.epoch + 1, self._epochs),
             "epochs": self._epochs,
             "loss": self._loss and json_number(self._loss),

@@ -172,3 +172,20 @@ def test_launch_leaves_the_users_own_trainer_and_models_importable(tmp_path, mon
     )
     assert done.returncode == 0, done.stderr
     assert Output(tmp_path / "out").checkpoint.arrays["model/0"].shape == (784, 7)
+
+
+def _show_whether_steps_are_due_at_each_evaluation():
+    from trainer import loop, reporting
+
+    def shown(self):
+        progress = json.loads((self._session.options.output / "progress.json").read_text())
+        print(f"step {progress['step']}, stepping {progress['stepping']};", flush=True)
+        return run(self)
+
+    run, loop.Evaluation.run, reporting.PROGRESS_SECONDS = loop.Evaluation.run, shown, 0
+
+
+@pytest.mark.chaos
+def test_no_steps_are_due_while_the_validation_compiles(tmp_path):
+    log = train(tmp_path / "out", job(), before=_show_whether_steps_are_due_at_each_evaluation).log
+    assert "step 11, stepping False;" in log and "step 22, stepping True;" in log

@@ -143,15 +143,17 @@ def spin(seconds):
     end = time.time() + seconds
     while time.time() < end: pass
 class Slow(keras.callbacks.Callback):
-    def on_train_batch_begin(self, batch, logs=None): spin(1.2 if batch else 9)
-    def on_test_batch_begin(self, batch, logs=None): spin(0.5)
-    def on_epoch_end(self, epoch, logs=None): self.model.stop_training = True
+    def on_train_batch_begin(self, batch, logs=None): spin(1.2 if batch or self.epoch else 9)
+    def on_test_batch_begin(self, batch, logs=None): spin(0.5 if self.epoch else 9 * (not batch))
+    def on_epoch_begin(self, epoch, logs=None): self.epoch = epoch
+    def on_epoch_end(self, epoch, logs=None): self.model.stop_training = epoch == 1
 (model := keras.Sequential([keras.Input([2]), keras.layers.Dense(1)])).compile("sgd", "mse")
 data = lambda count: (np.ones((count, 2)), np.ones(count))
 model.fit(*data(4), 1, epochs=9, validation_data=data(18), callbacks=[Slow()], verbose=0)
 spin(9)""",
     )
-    assert "stalled" not in rig("run", "--", "python", "fit.py").text
+    said = rig("run", "--", "python", "fit.py").text
+    assert "stalled" not in said, said
 
 
 @pytest.mark.chaos

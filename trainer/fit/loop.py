@@ -52,7 +52,7 @@ class Loop:
         self._path, self._every, self._initial_epoch, self._saved = path, every, initial_epoch, saved
         self.callback = as_callback(keras, self)
         self.position = saved.position if saved else Position(initial_epoch)
-        self._has_begun = self._is_unsaved = False
+        self._has_begun = self._has_validated = self._is_unsaved = False
         self._save_at = time.monotonic() + every
         self._logs: Any = self.position.logs
         self._batches_begun = self._batches_ended = self.position.batch
@@ -88,7 +88,7 @@ class Loop:
 
     def finish(self, save: bool) -> None:
         self._close_epoch(is_last=True)
-        self._report(is_last=True)
+        self._report(stepping=False)
         self._is_unsaved = True
         # A script's own handler may have answered SIGTERM with `stop_training`. That fit is not finished.
         if self._path and not self._signal_passed_on:
@@ -136,6 +136,9 @@ class Loop:
         self.position.batch = max(self.position.batch, self._batches_begun)
         if self._path and self._ranks.is_first:
             self._metrics_before_validation = self._live.read_metrics()
+        if not self._has_validated:
+            self._has_validated = True
+            self._report(stepping=False)  # The first validation compiles, which must not look like a stall.
 
     def on_test_batch_begin(self, batch: int, logs: Any = None) -> None:
         """Validation can outlast a notice."""
@@ -234,12 +237,12 @@ class Loop:
         position.batch = self._batches_begun = self._batches_ended = 0
         self._is_unsaved = True
 
-    def _report(self, is_last: bool = False) -> None:
+    def _report(self, stepping: bool = True) -> None:
         if self._progress and self._has_begun:
             position, epochs = self.position, self.callback.params["epochs"]
             total = self._epoch_steps and self._epoch_steps * (epochs - self._initial_epoch)
             epoch = min(position.epoch, epochs - 1)
-            self._progress.report(position.step + position.batch, total, epoch, epochs, self._logs, is_last)
+            self._progress.report(position.step + position.batch, total, epoch, epochs, self._logs, stepping)
 
     def _checkpoint_if_due(self) -> None:
         if not self._path:

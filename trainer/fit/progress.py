@@ -48,14 +48,14 @@ class Progress:
         show_life(self._progress.parent)
 
     def report(
-        self, step: int, total: int | None, epoch: int, epochs: int, logs: Mapping[str, Any], is_last: bool
+        self, step: int, total: int | None, epoch: int, epochs: int, logs: Mapping[str, Any], stepping: bool
     ) -> None:
         now, figures = time.monotonic(), _json_numbers(logs)
         self._first_step = step if self._first_step is None else self._first_step
         progress = {
             "fit": self._fit,
             "step": self._earlier_steps + step,
-            "stepping": step > self._first_step and not is_last,
+            "stepping": step > self._first_step and stepping,
             "epoch": epoch + 1,
             "epochs": epochs,
         }
